@@ -1,0 +1,76 @@
+"""Turn a model, or a function that makes one, into a parallel model."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from replicate import devices as device_lookup
+from replicate.devices import Layout
+from replicate.model import ParallelModel, check_no_strategy
+from replicate.runtime.engine import Options
+from replicate.runtime.peers import Peers
+
+
+def to_multi_gpu(
+    model: keras.Model | Callable[..., keras.Model],
+    gpus: int | Sequence[int] | None = None,
+    *,
+    devices: Sequence[str] | None = None,
+    weights_device: str = "CPU:0",
+    batch_size: int | None = None,
+    sync_batch_norm: bool = False,
+) -> ParallelModel:
+    """Spread a model over several GPUs, to train as it would on one.
+
+    Args:
+        model: A function that returns a model, called once on the host, or a model. A model
+            keeps its weights and compiled state, and is the one that gets trained.
+        gpus: A count, a list of ids, or None for all.
+        devices: TensorFlow device names, in place of `gpus`.
+        weights_device: The host, where the one copy of the weights and optimizer lives.
+        batch_size: The whole batch; passed to the function if it has such a parameter.
+        sync_batch_norm: Normalise over the whole batch, not over each replica's slice.
+
+    Returns:
+        A `keras.Model`. Its `.template` is the ordinary model, on the same variables.
+
+    Example:
+
+    >>> def model_fn():
+    ...     return keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+    >>> parallel = replicate.to_multi_gpu(model_fn, gpus=2)
+    >>> parallel.compile("adam", "mse")
+    >>> history = parallel.fit(np.ones((64, 8)), np.ones((64, 1)), verbose=0)
+    """
+    device_lookup.check_backend()
+    check_no_strategy()
+    if batch_size is not None:
+        device_lookup.check_count("batch_size", batch_size)
+    chosen = device_lookup.choose(gpus, devices)
+    layout = Layout(device_lookup.find(weights_device), tuple((device,) for device in chosen))
+    with tf.device(layout.host):
+        template = _template_from(model, batch_size)
+    return ParallelModel(template, Options(layout, sync_batch_norm), Peers())
+
+
+def _template_from(model: Any, batch_size: int | None) -> keras.Model:
+    expected = "Expected a `keras.Model`, or a function that returns one."
+    if not isinstance(model, keras.Model):
+        if isinstance(model, keras.Layer) or not callable(model):
+            raise TypeError(f"{expected} Received: model={model!r}")
+        parameter = inspect.signature(model).parameters.get("batch_size")
+        if parameter and batch_size is None and parameter.default is parameter.empty:
+            raise ValueError(
+                "The model function takes a `batch_size`, and none was given. Pass the size of "
+                "the whole batch, as in `to_multi_gpu(model_fn, batch_size=256)`."
+            )
+        model = model(batch_size=batch_size) if parameter and batch_size else model()
+        if not isinstance(model, keras.Model):
+            raise TypeError(
+                f"{expected} Received: a function that returned {model!r}. End it with "
+                "`return model`."
+            )
+    return model.template if isinstance(model, ParallelModel) else model

@@ -1,0 +1,47 @@
+"""Save so that a crash or a full disk leaves the earlier file whole."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from replicate import private
+
+
+def save_atomically(write: Callable[[Any], None], filepath: Any, overwrite: bool = True) -> None:
+    """Have `write` save under the same name in a new folder beside the target, then rename."""
+    if not isinstance(filepath, str | os.PathLike) or private.is_remote_path(filepath):
+        write(filepath)
+        return
+    target = Path(os.path.realpath(filepath))
+    if target.exists() and not overwrite:
+        if not private.ask_to_proceed_with_overwrite(str(filepath)):
+            return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
+        draft = Path(folder, Path(filepath).name)
+        write(str(draft))
+        if draft.is_dir() and target.is_file():
+            raise NotADirectoryError(f"Expected a folder. Received the file {str(filepath)!r}")
+        if draft.is_file() and target.is_dir():
+            raise IsADirectoryError(f"Expected a file. Received the folder {str(filepath)!r}")
+        # Sharded weights are several files. The index that names them goes last.
+        for made in sorted(Path(folder).iterdir(), key=lambda path: path.suffix == ".json"):
+            _publish(made, target if made == draft else target.with_name(made.name))
+
+
+def _publish(draft: Path, target: Path) -> None:
+    if draft.is_dir() and target.is_dir():
+        # File by file, as the folder may hold other things of the user's.
+        for child in sorted(draft.iterdir(), key=Path.is_file):
+            _publish(child, target / child.name)
+        return
+    for path in [draft, *draft.rglob("*")]:
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    if target.is_file():
+        shutil.copymode(target, draft)
+    draft.replace(target)

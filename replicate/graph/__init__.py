@@ -1,0 +1,1 @@
+"""Build time: what a model computes, and where each part of it should run."""

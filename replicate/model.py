@@ -1,0 +1,276 @@
+"""The `keras.Model` that users hold."""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from replicate import checkpoints, devices, private
+from replicate.runtime.engine import Engine, Options, Request
+from replicate.runtime.peers import Peers
+from replicate.runtime.row_loss import is_stock_method
+from replicate.runtime.steps import Steps, training_variables
+
+
+def _of_template(name: str) -> Any:
+    """An attribute that `keras.Model` defines, and that the template answers for."""
+
+    def read(self: "ParallelModel") -> Any:
+        if "template" in vars(self):
+            return getattr(self.template, name)
+        return getattr(super(ParallelModel, self), name)
+
+    def write(self: "ParallelModel", value: Any) -> None:
+        if "template" in vars(self):
+            setattr(self.template, name, value)
+
+    return property(read, write)
+
+
+class ParallelModel(private.SavedAsTemplate, keras.Model):
+    """A model that runs `template` on several devices. `to_multi_gpu` makes it.
+
+    It has no state of its own: weights, optimizer, loss and metrics are the template's,
+    as is any attribute that is not defined here.
+    """
+
+    def __init__(self, template: keras.Model, options: Options, peers: Peers) -> None:
+        super().__init__(name=template.name, autocast=False, dtype="float32")
+        private.accept_any_arguments(self)
+        self.supports_jit = False  # XLA ignores placement: keep it off any enclosing model
+        self._engine = Engine(template, options, peers)
+        self._compiled_as: Any = None
+        self._steps = Steps(self._engine, jit_compile="auto")
+        self._jit_request: bool | str = "auto"
+        for name in ("built", "compiled", "steps_per_execution", *private.COMPILED_STATE):
+            del vars(self)[name]
+        self.template = template
+        self._follow_template()
+        for name in ("fit", "evaluate", "predict"):
+            if not is_stock_method(template, name):
+                self._engine.notices.warn(
+                    f"'{template.name}' overrides `{name}`, and the parallel model runs Keras's "
+                    "own in its place. Move that code to a callback or to the step."
+                )
+
+    # Keras's savers choose what to write by `__class__` and `dir`. With the template's, any way
+    # of saving this model, or one that contains it, gives a file that plain Keras opens.
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(vars(self).get("template", self))
+
+    def __dir__(self) -> list[str]:
+        return dir(self.template)
+
+    def __getattr__(self, name: str) -> Any:
+        if "template" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.template, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        template = vars(self).get("template")
+        if template is not None and name not in vars(self) and name in vars(template):
+            setattr(template, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        return f"<ParallelModel name={self.name}, devices={self._engine.layout.devices}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.template, self._engine.options, self._jit_request)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModel":
+        restore, (template, *settings) = self.__reduce__()
+        return restore(copy.deepcopy(template, memo), *settings)
+
+    compute_loss = _of_template("compute_loss")
+    compute_metrics = _of_template("compute_metrics")
+    get_build_config = _of_template("get_build_config")
+    get_compile_config = _of_template("get_compile_config")
+    get_config = _of_template("get_config")
+    get_metrics_result = _of_template("get_metrics_result")
+    input = _of_template("input")
+    layers = _of_template("layers")
+    load_own_variables = _of_template("load_own_variables")
+    loss = _of_template("loss")
+    losses = _of_template("losses")
+    metrics = _of_template("metrics")
+    output = _of_template("output")
+    reset_metrics = _of_template("reset_metrics")
+    save_own_variables = _of_template("save_own_variables")
+    trainable = _of_template("trainable")
+
+    @property
+    def replicas(self) -> list[keras.Model]:
+        """The template's graph as rebuilt for each replica."""
+        builder = self._engine.builder
+        return builder.models([stages[0] for stages in self._engine.layout.replicas])
+
+    # Calling
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(map(keras.backend.is_keras_tensor, keras.tree.flatten((args, kwargs)))):
+            return super().__call__(*args, **kwargs)
+        return self.call(*args, **kwargs)
+
+    def call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        check_no_strategy()
+        with self._engine.routing(Request()):
+            return self.template(inputs, *args, **kwargs)
+
+    def build(self, input_shape: Any = None) -> None:
+        if not self.template.built:
+            with tf.device(self._engine.layout.host):
+                self.template.build_from_config({"input_shape": input_shape})
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        return self.template.compute_output_spec(*args, **kwargs)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return self.template.compute_output_shape(input_shape)
+
+    def reset_states(self) -> None:
+        """Zero the state of every stateful RNN."""
+        with tf.device(self._engine.layout.host):
+            for layer in private.layers_in(self.template):
+                if isinstance(layer, keras.layers.RNN):
+                    layer.reset_state()
+
+    # Training
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """As the template's `compile`. `jit_compile` applies to each replica and the update."""
+        check_no_strategy()
+        given = inspect.signature(self.template.compile).bind(*args, **kwargs).arguments
+        with tf.device(self._engine.layout.host):
+            self.template.compile(*args, **kwargs)
+        self._follow_template(auto={**kwargs, **given}.get("jit_compile", "auto") == "auto")
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        with tf.device(self._engine.layout.host):
+            self.template.compile_from_config(config)
+        self._follow_template()
+
+    def _follow_template(self, auto: bool = False) -> None:
+        """Take up the template's compiled state, if it is new."""
+        template = self.template
+        if private.loss_tracker(template) is not self._compiled_as:
+            self._compiled_as = private.loss_tracker(template)
+            devices.move_to(self._engine.layout.host, training_variables(template))
+            self.jit_compile = "auto" if auto else template.jit_compile
+        # XLA could not reach the host's variables from the template's default device.
+        template.jit_compile = False
+
+    @property
+    def jit_compile(self) -> bool:
+        """False, as a whole step is never compiled. Setting it is as passing it to `compile`."""
+        return False
+
+    @jit_compile.setter
+    def jit_compile(self, value: bool | str) -> None:
+        self._jit_request = value
+        if value == "auto" and not private.allows_xla():
+            value = False
+        self._steps = Steps(self._engine, value)
+        self.train_function = self.test_function = self.predict_function = None
+
+    def train_step(self, data: Any) -> Any:
+        return self._steps.run("train_step", data)
+
+    def test_step(self, data: Any) -> Any:
+        return self._steps.run("test_step", data)
+
+    def predict_step(self, data: Any) -> Any:
+        return self._steps.run("predict_step", data)
+
+    def make_train_function(self, force: bool = False) -> Any:
+        return self._make_step_function("train", super().make_train_function, force)
+
+    def make_test_function(self, force: bool = False) -> Any:
+        return self._make_step_function("test", super().make_test_function, force)
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        return self._make_step_function("predict", super().make_predict_function, force)
+
+    def _make_step_function(self, kind: str, make: Callable[..., Any], force: bool) -> Any:
+        check_no_strategy()
+        self._follow_template()
+        name = f"{kind}_function"
+        if force or getattr(self, name) is None:
+            self._steps.forget(f"{kind}_step")
+            make(force=True)
+            setattr(self, name, _naming_the_device(getattr(self, name)))
+        return getattr(self, name)
+
+    def evaluate_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """The loss and metrics on one batch: another name for `test_on_batch`."""
+        return self.test_on_batch(*args, **kwargs)
+
+    # Files
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        self.template.summary(*args, **kwargs)
+
+    def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
+        """Save the template. A crash or a full disk leaves the earlier file whole."""
+        self._save(lambda to: self.template.save(to, True, *args, **kwargs), filepath, overwrite)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        """Save the template's weights, as safely as `save`."""
+        self._save(
+            lambda to: self.template.save_weights(to, True, *args, **kwargs), filepath, overwrite
+        )
+
+    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Export the template for serving."""
+        self._save(lambda to: self.template.export(to, *args, **kwargs), filepath, True)
+
+    def _save(self, write: Callable[[Any], None], filepath: Any, overwrite: bool) -> None:
+        checkpoints.save_atomically(write, filepath, overwrite)
+
+    def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
+        """Load the template's weights, and the optimizer's state if the file has it."""
+        with tf.device(self._engine.layout.host):
+            self.template.load_weights(filepath, skip_mismatch, **kwargs)
+
+
+def _restore(template: keras.Model, options: Options, jit_compile: bool | str) -> ParallelModel:
+    for device in (options.layout.host, *options.layout.devices):
+        devices.find(device)
+    parallel = ParallelModel(template, options, Peers())
+    parallel.jit_compile = jit_compile
+    return parallel
+
+
+def check_no_strategy() -> None:
+    if tf.distribute.has_strategy():
+        raise RuntimeError(
+            "replicate places the replicas itself, and cannot work inside a `tf.distribute` "
+            f"scope. Received: {type(tf.distribute.get_strategy()).__name__}. Remove the "
+            "`with strategy.scope():` block."
+        )
+
+
+def _naming_the_device(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """An op that fails while a graph runs is known by its node's name alone."""
+
+    @functools.wraps(function, updated=())
+    def step(data: Any) -> Any:
+        try:
+            return function(data)
+        except tf.errors.OpError as error:
+            if found := re.search(r"replica_(\d+)_on_([A-Z]+)_(\d+)", error.message):
+                replica, kind, index = found.groups()
+                private.append_to_error(error, f"Raised in replica {replica}, on {kind}:{index}.")
+            raise
+
+    return step

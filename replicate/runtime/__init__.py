@@ -1,0 +1,1 @@
+"""Run time: one batch through the replicas, forward and backward."""

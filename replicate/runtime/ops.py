@@ -1,0 +1,68 @@
+"""What can be told about traced code from its ops."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from replicate import private
+
+_CONTAINERS = frozenset(
+    "Case If PartitionedCall StatefulPartitionedCall StatelessCase StatelessIf "
+    "StatelessWhile While".split()
+)
+_ELEMENTWISE = frozenset(
+    "Abs Add AddN AddV2 BiasAdd Cast Ceil ClipByValue Const Cos DivNoNan Elu EluGrad EnsureShape "
+    "Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Identity IdentityN "
+    "IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Log Log1p LogicalAnd LogicalNot "
+    "LogicalOr Maximum Minimum Mul MulNoNan Neg NoOp NotEqual OnesLike Placeholder Pow RealDiv "
+    "Reciprocal Relu Relu6 Relu6Grad ReluGrad Round Rsqrt RsqrtGrad Select SelectV2 Selu SeluGrad "
+    "Shape ShapeN Sigmoid SigmoidGrad Sign Sin Size Softplus Softsign Sqrt SqrtGrad Square "
+    "SquaredDifference StopGradient Sub Tanh TanhGrad ZerosLike".split()
+)
+# Ops that XLA compiles whatever the data, on a CPU and on a GPU.
+_COMPILES = _ELEMENTWISE | frozenset(
+    "All Any ArgMax ArgMin Assert AssignAddVariableOp AssignSubVariableOp AssignVariableOp "
+    "BatchMatMulV2 BatchMatMulV3 BiasAddGrad BroadcastGradientArgs BroadcastTo ConcatOffset "
+    "ConcatV2 Cumsum DynamicStitch Einsum ExpandDims Fill GatherV2 InvertPermutation LogSoftmax "
+    "MatMul MatrixBandPart Max Mean Min OneHot Pack Pad PadV2 PreventGradient Prod Range Rank "
+    "ReadVariableOp Reshape ReverseV2 Slice Softmax SoftmaxCrossEntropyWithLogits "
+    "SparseSoftmaxCrossEntropyWithLogits Split SplitV Squeeze StatelessRandomGetKeyCounter "
+    "StatelessRandomNormalV2 StatelessRandomUniformV2 StridedSlice StridedSliceGrad Sum Tile "
+    "Transpose Unpack UnsortedSegmentSum".split()
+)
+# These compile too, but run slower for it on a CPU.
+_WINDOWED_PREFIXES = ("AvgPool", "Conv2D", "Conv3D", "DepthwiseConv2d", "MaxPool")
+_HARMLESS_STATE = ("Assert", "CudnnRNN", "Print")
+
+
+def _all(ops: Iterable[Any]) -> Iterator[Any]:
+    for op in ops:
+        if op.type in _CONTAINERS:
+            for graph in private.called_graphs(op):
+                yield from _all(graph.get_operations())
+        else:
+            yield op
+
+
+def stateful_types(ops: Iterable[Any]) -> set[str]:
+    """The ops whose result, run again from the same inputs, might differ."""
+    stateful = {op.type for op in _all(ops) if private.is_stateful(op)}
+    return {name for name in stateful if not name.startswith(_HARMLESS_STATE)}
+
+
+def assigns_variable(ops: Iterable[Any]) -> bool:
+    return any(name.startswith(("Assign", "ResourceScatter")) for name in stateful_types(ops))
+
+
+def could_mix_rows(ops: Iterable[Any]) -> bool:
+    """Whether the code is worth a trial. Python callbacks are not run on made-up data."""
+    types = {op.type for op in _all(ops)}
+    unrepeatable = any("PyFunc" in name for name in types) or stateful_types(ops)
+    return not unrepeatable and not types <= _ELEMENTWISE
+
+
+def gains_from_xla(ops: Iterable[Any], device: str) -> bool:
+    on_gpu = device.startswith("GPU")
+    return all(
+        op.type in _COMPILES or (on_gpu and op.type.startswith(_WINDOWED_PREFIXES))
+        for op in _all(ops)
+    )
