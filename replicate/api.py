@@ -56,6 +56,38 @@ def to_multi_gpu(
     return ParallelModel(template, Options(layout, sync_batch_norm), Peers())
 
 
+def load_model(
+    path: Any,
+    gpus: int | Sequence[int] | None = None,
+    *,
+    custom_objects: dict[str, Any] | None = None,
+    compile: bool = True,
+    safe_mode: bool = True,
+    **options: Any,
+) -> ParallelModel:
+    """Open any Keras checkpoint as a parallel model, with its optimizer's state.
+
+    Args:
+        path: A `.keras` or legacy `.h5` file, saved on any number of devices.
+        gpus: As for `to_multi_gpu`.
+        custom_objects: As for `keras.saving.load_model`; so are `compile` and `safe_mode`.
+        **options: The other arguments of `to_multi_gpu`.
+
+    Example:
+
+    >>> keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)]).save("model.keras")
+    >>> parallel = replicate.load_model("model.keras", gpus=2)
+    """
+
+    def load() -> keras.Model:
+        return keras.saving.load_model(path, custom_objects, compile, safe_mode)
+
+    parallel = to_multi_gpu(load, gpus, **options)
+    # A template is always saved with `jit_compile` off, which is not the user's choice.
+    parallel.jit_compile = "auto"
+    return parallel
+
+
 def _template_from(model: Any, batch_size: int | None) -> keras.Model:
     expected = "Expected a `keras.Model`, or a function that returns one."
     if not isinstance(model, keras.Model):

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from replicate import checkpoints, devices, private
+from replicate import checkpoints, devices, old_weights, private
 from replicate.runtime.engine import Engine, Options, Request
 from replicate.runtime.peers import Peers
 from replicate.runtime.row_loss import is_stock_method
@@ -48,7 +48,7 @@ class ParallelModel(private.SavedAsTemplate, keras.Model):
         self._steps = Steps(self._engine, jit_compile="auto")
         self._jit_request: bool | str = "auto"
         for name in ("built", "compiled", "steps_per_execution", *private.COMPILED_STATE):
-            del vars(self)[name]
+            del self.__dict__[name]
         self.template = template
         self._follow_template()
         for name in ("fit", "evaluate", "predict"):
@@ -238,9 +238,16 @@ class ParallelModel(private.SavedAsTemplate, keras.Model):
         checkpoints.save_atomically(write, filepath, overwrite)
 
     def load_weights(self, filepath: Any, skip_mismatch: bool = False, **kwargs: Any) -> None:
-        """Load the template's weights, and the optimizer's state if the file has it."""
+        """Load the template's weights, and the optimizer's state if the file has it.
+
+        Files that Keras 2's `multi_gpu_model` wrote, with the template nested inside, work too.
+        """
+        nested = old_weights.read_nested(filepath, self.template)
         with tf.device(self._engine.layout.host):
-            self.template.load_weights(filepath, skip_mismatch, **kwargs)
+            if nested is None:
+                self.template.load_weights(filepath, skip_mismatch, **kwargs)
+            else:
+                old_weights.load(self.template, nested, kwargs.get("by_name", False), skip_mismatch)
 
 
 def _restore(template: keras.Model, options: Options, jit_compile: bool | str) -> ParallelModel:

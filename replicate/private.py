@@ -11,9 +11,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.common.autocast_scope import AutocastScope, get_autocast_scope
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.layers.layer import CallContext
+from keras.src.legacy.saving import legacy_h5_format
 from keras.src.losses.loss import apply_mask
 from keras.src.models.functional import Functional
 from keras.src.ops.node import Node
@@ -282,6 +283,13 @@ class SavedAsTemplate:
 
     def _obj_type(self) -> str:
         return self.template._obj_type()
+
+
+# Keras: HDF5 readers that refuse links to other files
+
+h5_group: Callable[[Any, str], Any] = legacy_h5_format.safe_get_h5_group
+h5_names: Callable[[Any, str], list[str]] = legacy_h5_format.load_attributes_from_hdf5_group
+h5_arrays: Callable[[Any], list[Any]] = legacy_h5_format.load_subset_weights_from_hdf5_group
 
 
 # TensorFlow: tapes

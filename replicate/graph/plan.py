@@ -104,8 +104,7 @@ def make_plan(
             or pieces[-1].stage != place
             or synchronized
             # Apart from their neighbours, so that those can be compiled.
-            or place is not None
-            and _visits_host(call) != _visits_host(pieces[-1].calls[-1])
+            or (place is not None and _visits_host(call) != _visits_host(pieces[-1].calls[-1]))
         ):
             pieces.append(Piece([], place, synchronized=synchronized))
         pieces[-1].calls.append(call)

@@ -36,7 +36,7 @@ class _Outcome:
     gradients: dict[int, Any]
 
 
-def _aside(default: T) -> Callable[[Callable[..., T]], Callable[..., T]]:
+def _aside(default: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Run on a new thread, clear of the caller's graph, tapes and scopes."""
 
     def decorate(method: Callable[..., T]) -> Callable[..., T]:

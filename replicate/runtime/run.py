@@ -68,8 +68,8 @@ class Run:
     def loss(self, inputs: list[Any], scoring: Scoring) -> Any:
         """The compiled loss, taken on the replicas. The metrics are updated too."""
         self._start(inputs)
-        for piece in self._plan.pieces[:-1]:
-            self._run(Job(piece, self._context, self._arguments))
+        for earlier in self._plan.pieces[:-1]:
+            self._run(Job(earlier, self._context, self._arguments))
         piece, outputs = self._plan.scoring_piece, self._plan.program.outputs
         assert piece is not None
         job = Job(piece, self._context, self._arguments, loss=scoring.loss, outputs=outputs)

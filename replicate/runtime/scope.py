@@ -44,11 +44,16 @@ def in_replica() -> bool:
     return isinstance(private.stateless_scope(), SliceScope)
 
 
+def current_stream() -> int:
+    """The number of the slice being worked on, outside a shared trace; 0 for a whole batch."""
+    return int(tf.get_static_value(private.stateless_scope().stream)) if in_replica() else 0
+
+
 class SliceScope(keras.StatelessScope):
     def __init__(self, variables: Sequence[Any], values: Sequence[Any], stream: Any) -> None:
         super().__init__(collect_losses=True)
         self._values = dict(zip(map(id, variables), values, strict=True))
-        self._stream = stream
+        self.stream = stream
         self._graph = current_graph()
         self._pooled: set[int] = set()
         self.assignments: list[tuple[Any, Any]] = []
@@ -82,7 +87,7 @@ class SliceScope(keras.StatelessScope):
     def _seed(self, variable: Any, state: Any, in_loop: bool) -> Any:
         if state is None:
             state = private.storage(variable)
-        seed = state + tf.stack([self._stream * _STREAM_STRIDE, self.draws[id(variable)]])
+        seed = state + tf.stack([self.stream * _STREAM_STRIDE, self.draws[id(variable)]])
         if in_loop:  # traced once, yet every iteration needs new numbers
             seed += tf.random.uniform([2], 0, 2**31, seed.dtype, seed=1)
         return seed

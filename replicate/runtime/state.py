@@ -43,7 +43,7 @@ class HostState:
         for layer, sums in zip(effects.normalized, totals.moments, strict=True):
             self.advance_batch_norm(layer, sums)
         for seed, count in effects.draws:
-            self.write(seed, self.read(seed) + [0, count])
+            self.write(seed, tf.add(self.read(seed), [0, count]))
         for variable, change in zip(effects.changed, totals.changes, strict=True):
             self.write(variable, merging.after_change(self.read(variable), change))
         for i, (variable, rule) in enumerate(effects.assigned):

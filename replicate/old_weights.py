@@ -1,0 +1,67 @@
+"""Read the weight files of Keras 2's `multi_gpu_model`, which hold the template as one layer."""
+
+import warnings
+from typing import Any
+
+import h5py
+import keras
+
+from replicate import private
+
+Saved = list[tuple[str, Any]]  # each array, after the name of its layer
+
+
+def read_nested(filepath: Any, template: keras.Model) -> Saved | None:
+    """The nested model's weights; None for any other file."""
+    if not str(filepath).endswith((".h5", ".hdf5")) or not h5py.is_hdf5(filepath):
+        return None
+    with h5py.File(filepath) as file:
+        whole_model = "model_weights" in file
+        root = private.h5_group(file, "model_weights") if whole_model else file
+        names = private.h5_names(root, "layer_names")
+        groups = {name: private.h5_group(root, name) for name in names}
+        weighted = [name for name in names if private.h5_names(groups[name], "weight_names")]
+        slicers = [name for name in names if name.startswith("lambda")]
+        own = {layer.name for layer in template.layers}
+        if len(weighted) != 1 or len(slicers) < 2 or weighted[0] in own:
+            return None
+        group = groups[weighted[0]]
+        layers = [name.split("/")[0] for name in private.h5_names(group, "weight_names")]
+        if weighted[0] in layers:  # an ordinary layer, named after its own weights
+            return None
+        return list(zip(layers, private.h5_arrays(group), strict=True))
+
+
+def load(template: keras.Model, saved: Saved, by_name: bool, skip_mismatch: bool) -> None:
+    """Check everything, then assign."""
+    layers = [layer for layer in _plain_layers(template) if layer.weights]
+    # The file lists trainable weights first. Names, if they agree, hold whatever was frozen.
+    if by_name or {layer.name for layer in layers} == {name for name, _ in saved}:
+        groups = [(layer, [a for name, a in saved if name == layer.name]) for layer in layers]
+    else:
+        groups = [(template, [array for _, array in saved])]
+    pairs, problems = [], []
+    for layer, arrays in groups:
+        weights = layer.trainable_weights + layer.non_trainable_weights
+        expected, found = ([tuple(w.shape) for w in own] for own in (weights, arrays))
+        if expected == found:
+            pairs += zip(weights, arrays, strict=True)
+        else:
+            problems.append(f"'{layer.name}' expects {expected}, and found {found or 'nothing'}")
+    if problems:
+        names = list(dict.fromkeys(name for name, _ in saved))
+        message = f"Could not restore: {'; '.join(problems)}. The file's layers are {names}."
+        if not skip_mismatch:
+            raise ValueError(
+                f"{message} No weight was changed. Give your layers those names, or pass "
+                "`by_name=True, skip_mismatch=True` to restore those that match."
+            )
+        warnings.warn(message, stacklevel=3)
+    for weight, array in pairs:
+        weight.assign(array)
+
+
+def _plain_layers(layer: Any) -> list[Any]:
+    if not isinstance(layer, keras.Model):
+        return [layer]
+    return [plain for inner in layer.layers for plain in _plain_layers(inner)]

@@ -1,0 +1,213 @@
+"""Run one step, note all that it computes, and put everything back."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from replicate import private
+from replicate.graph import kinds
+from replicate.overrides import overridden
+from replicate.runtime.engine import Engine, Request, trace_only
+from replicate.runtime.scope import current_graph, current_stream
+from replicate.runtime.steps import Steps, optimizers_of, training_variables
+from replicate.runtime.values import tensors_in
+from replicate.verification import fairness
+
+
+@dataclasses.dataclass
+class Value:
+    kind: str
+    layer: str | None
+    numbers: np.ndarray
+
+
+@dataclasses.dataclass
+class Observation:
+    values: dict[Any, Value]  # in the order in which a difference spreads
+    nodes: list[Any]
+
+
+class Observer:
+    def __init__(self, engine: Engine, jit_compile: bool | str, data: Any) -> None:
+        self._engine, self._template, self._data = engine, engine.template, data
+        # Apart from the model's own, which must not keep traces that have no noise.
+        self._steps = Steps(engine, jit_compile)
+        self._x = keras.utils.unpack_x_y_sample_weight(data)[0]
+        with engine.routing(Request()):
+            trace_only(self._template, self._x, device=engine.layout.host)
+        rows = next(t.shape[0] for t in tf.nest.flatten(self._x) if t is not None and t.shape.rank)
+        self._slices = engine.slices(rows)
+        self._layers = private.layers_in(self._template)
+        self._owners = {
+            id(variable): layer.name
+            for layer in self._layers
+            for variable in kinds.variables_of(layer)
+        }
+
+    def on_one_device(self) -> Observation:
+        def step(name: str, data: Any) -> Any:
+            return getattr(self._template, name)(data)
+
+        sizes = [self._slices.rows] if self._engine.options.sync_batch_norm else self._slices.sizes
+        with fairness.normalizing_slices(self._template, sizes):
+            return self._observe(step, lambda: tf.device(self._engine.layout.devices[0]))
+
+    def on_replicas(self) -> Observation:
+        return self._observe(self._steps.run, lambda: self._engine.routing(Request()))
+
+    def _observe(self, step: Callable[[str, Any], Any], placed: Callable[[], Any]) -> Observation:
+        template, values = self._template, {}
+
+        def note(kind: str, found: dict[tuple[Any, ...], Any]) -> None:
+            for (layer, *key), value in found.items():
+                for i, tensor in enumerate(_dense(value)):
+                    values[kind, layer, *key, i] = Value(kind, layer, _numbers(tensor))
+
+        def forward() -> Any:
+            with placed(), self._recording_layers() as outputs:
+                result = private.call_as_keras_does(template, self._x, True)
+            losses = {(layer.name, id(layer)): layer.losses for layer in reversed(self._layers)}
+            sums = {key: sum(map(_sum, own)) for key, own in losses.items() if own}
+            return outputs, result, sums
+
+        def train() -> Any:
+            if template.compiled and optimizers_of(template):
+                with self._keeping_gradients() as gradients, placed():
+                    return step("train_step", self._data), gradients
+            with placed(), tf.GradientTape() as tape:
+                outputs = _dense(private.call_as_keras_does(template, self._x, True))
+                loss = sum(
+                    _sum(t * t) / _sum(tf.ones_like(t)) for t in outputs if t.dtype.is_floating
+                )
+                loss = tf.add(loss, sum(map(_sum, template.losses), 0.0))
+            weights = template.trainable_weights
+            return {"loss": loss}, list(
+                zip(map(id, weights), tape.gradient(loss, weights), strict=True)
+            )
+
+        def predict() -> Any:
+            with placed():
+                return step("predict_step", (self._x,))
+
+        with self._restoring():
+            outputs, result, penalties = _run(forward)
+        note("layer outputs", self._joined(outputs))
+        note("penalties", penalties)
+        note("outputs", {(None, "training"): result})
+        with self._restoring():
+            note("outputs", {(None, "inference"): _run(predict)})
+        with self._restoring():
+            results: list[Any] = []
+            nodes = private.executed_nodes(lambda: results.extend(_run(train)))
+            state = [v for v in kinds.variables_of(template) if not private.is_seed(v)]
+            metrics = set(map(id, template.metrics_variables))
+            after = {
+                (self._owners.get(id(v)), id(v)): v.value for v in state if id(v) not in metrics
+            }
+            note("state", after)
+        logs, gradients = results
+        note("loss and metrics", {(None, name): value for name, value in logs.items()})
+        backward = reversed(list(enumerate(gradients)))
+        note("gradients", {(self._owners.get(key), i): value for i, (key, value) in backward})
+        return Observation(values, nodes)
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
+        template = self._template
+        variables = [*kinds.variables_of(template), *training_variables(template)]
+        stores = [private.storage(variable) for variable in [*variables, private.global_seed()]]
+        before = [store.numpy() for store in stores]
+        try:
+            yield
+        finally:
+            template.reset_metrics()  # some may have been built just now
+            for store, value in zip(stores, before, strict=True):
+                store.assign(value)
+
+    @contextlib.contextmanager
+    def _keeping_gradients(self) -> Iterator[list[Any]]:
+        kept: list[Any] = []
+
+        def keep(grads: Any, trainable_variables: Any = None) -> None:
+            variables = trainable_variables or self._template.trainable_weights
+            kept.extend(zip(map(id, variables), grads, strict=True))
+
+        with contextlib.ExitStack() as stack:
+            for optimizer in optimizers_of(self._template):
+                stack.enter_context(overridden(optimizer, apply=keep))
+            yield kept
+
+    @contextlib.contextmanager
+    def _recording_layers(self) -> Iterator[list[Any]]:
+        """Lists each call of a layer as it returns: its name, its id, its slice, its outputs."""
+        calls: list[Any] = []
+        graph = current_graph()
+
+        def record(layer: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
+            outputs = call(*args, **kwargs)
+            if current_graph() is graph:  # not in a loop, nor in a trial
+                calls.append((layer.name, id(layer), current_stream(), _dense(outputs)))
+            return outputs
+
+        with contextlib.ExitStack() as stack:
+            for layer in self._layers[1:]:
+                call = functools.wraps(layer.call)(functools.partial(record, layer, layer.call))
+                stack.enter_context(overridden(layer, call=call))
+            yield calls
+
+    def _joined(self, calls: list[Any]) -> dict[tuple[Any, ...], Any]:
+        """Each use of each layer, with its slices put together."""
+        uses: collections.Counter[Any] = collections.Counter()
+        parts = collections.defaultdict(list)
+        for name, layer, stream, outputs in calls:
+            uses[layer, stream] += 1
+            if self._slices.sizes[stream]:
+                for i, output in enumerate(outputs):
+                    parts[name, layer, uses[layer, stream], i].append(output)
+        return {
+            key: tf.concat(own, 0)
+            for key, own in parts.items()
+            if own[0].shape.rank and len({tuple(t.shape[1:]) for t in own}) == 1
+        }
+
+
+def _run(function: Callable[[], Any]) -> Any:
+    """Run as a graph with no noise. What is not a tensor comes back as it was."""
+    structure = []
+
+    def verified() -> Any:
+        structure.append(function())
+        return [leaf for leaf in tf.nest.flatten(structure[-1]) if tf.is_tensor(leaf)]
+
+    with fairness.without_noise({"verified", "piece"}):
+        concrete = tf.function(verified, autograph=False).get_concrete_function()
+    results = iter(concrete())
+    return tf.nest.map_structure(lambda x: next(results) if tf.is_tensor(x) else x, structure[-1])
+
+
+def _dense(structure: Any) -> list[Any]:
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, tf.RaggedTensor):
+            return leaf.flat_values
+        if isinstance(leaf, tf.SparseTensor):
+            return leaf.values
+        return tf.convert_to_tensor(leaf) if tf.is_tensor(leaf) else None
+
+    found = tensors_in([convert(leaf) for leaf in tf.nest.flatten(structure)])
+    return [tensor for tensor in found if tensor.dtype != tf.string]
+
+
+def _numbers(tensor: Any) -> np.ndarray:
+    array = np.asarray(tensor)
+    return array if np.iscomplexobj(array) else array.astype("float32")
+
+
+def _sum(tensor: Any) -> Any:
+    return tf.reduce_sum(tf.cast(tensor, tf.float32))
