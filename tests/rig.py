@@ -1,0 +1,118 @@
+"""The devices that tests run on, and ways to watch what ran where.
+
+With two real GPUs, each is split into four. Otherwise the CPU is split, and the host is its
+last part: the default device is then a replica, as on a GPU machine, so unplaced work shows.
+"""
+
+import collections
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import replicate
+from replicate import private
+from replicate.devices import short_name
+
+ROOT = Path(__file__).parent.parent
+REAL_GPUS = tf.config.list_physical_devices("GPU")[:2]
+ON_GPUS = len(REAL_GPUS) == 2
+DEVICES = (
+    [f"GPU:{i}" for i in (0, 4, 1, 5, 2, 6, 3, 7)] if ON_GPUS else [f"CPU:{i}" for i in range(8)]
+)
+HOST = "CPU:0" if ON_GPUS else "CPU:8"
+
+
+def make_devices():
+    tf.config.threading.set_inter_op_parallelism_threads(16)
+    if ON_GPUS:
+        tf.config.set_visible_devices(REAL_GPUS, "GPU")
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        for gpu in REAL_GPUS:
+            parts = [tf.config.LogicalDeviceConfiguration(memory_limit=512)] * 4
+            tf.config.set_logical_device_configuration(gpu, parts)
+    else:
+        tf.config.set_visible_devices([], "GPU")
+        parts = [tf.config.LogicalDeviceConfiguration()] * 9
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+
+
+def on(count=4):
+    return {"devices": DEVICES[:count], "weights_device": HOST}
+
+
+def parallelize(model, count=4, **options):
+    return replicate.to_multi_gpu(model, **on(count), **options)
+
+
+def seeded(build):
+    def model_fn():
+        keras.utils.set_random_seed(0)
+        return build()
+
+    return model_fn
+
+
+def pair(build, count=4, **options):
+    """A plain model and a parallel one, with the same weights."""
+    return seeded(build)(), parallelize(seeded(build), count, **options)
+
+
+def assert_close(want, got, tolerance=2e-5):
+    keras.tree.assert_same_structure(want, got)
+    for a, b in zip(keras.tree.flatten(want), keras.tree.flatten(got), strict=True):
+        a, b = _numbers(a), _numbers(b)
+        assert a.shape == b.shape
+        np.testing.assert_allclose(b, a, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def _numbers(value):
+    if isinstance(value, tf.RaggedTensor):
+        value = value.to_tensor()
+    elif isinstance(value, tf.SparseTensor):
+        value = tf.sparse.to_dense(value)
+    elif isinstance(value, tf.IndexedSlices):
+        value = tf.convert_to_tensor(value)
+    return np.asarray(value).astype("float64")
+
+
+def ops_by_device(step, *fragments):
+    nodes = [n for n in private.executed_nodes(step) if any(f in n.op for f in fragments)]
+    return collections.Counter(short_name(node.device) for node in nodes)
+
+
+def devices_of(variables):
+    return {short_name(variable.value.device) for variable in variables}
+
+
+@contextlib.contextmanager
+def our_warnings():
+    """Collects the messages of the warnings that the library gives."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [
+        str(w.message) for w in caught if Path(w.filename).is_relative_to(ROOT / "replicate")
+    ]
+
+
+def run_python(code, *arguments, check=True, cwd=ROOT, **environment):
+    """Run code in a new process that sees no GPU."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert not check or done.returncode == 0, done.stderr[-4000:]
+    return done

@@ -1,0 +1,136 @@
+"""Bad input gets a clear error, and good input is accepted in every form."""
+
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import replicate
+from tests.parts import SEQUENCES, X, Y, around, mlp, stack, stateful_lstm
+from tests.rig import DEVICES, HOST, ON_GPUS, assert_close, pair, parallelize, run_python
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"gpus": 64}, r"CPU:0.*simulate_gpus"),
+        ({"gpus": 0}, "positive count"),
+        ({"gpus": True}, "positive count"),
+        ({"gpus": ["GPU:0"]}, "go in `devices=`"),
+        ({"gpus": 2, "devices": DEVICES}, "not both"),
+        ({"devices": "CPU:0"}, "list of names"),
+        ({"devices": []}, "list of names"),
+        ({"devices": ["CPU:99"]}, "CPU:99"),
+        ({"devices": [3]}, "device name"),
+        ({"devices": ["/cpu:0", "/job:localhost/replica:0/task:0/device:CPU:0"]}, "duplicate"),
+        ({"devices": DEVICES, "weights_device": "GPU:77"}, "GPU:77"),
+        ({"devices": DEVICES, "batch_size": 0}, "batch_size"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_model_is_built(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        replicate.to_multi_gpu(pytest.fail, **arguments)
+
+
+@pytest.mark.skipif(ON_GPUS, reason="needs a machine without GPUs")
+def test_unseen_card_names_the_cuda_extra():
+    with pytest.raises(ValueError, match=r"sees no GPU.*`cuda` extra"):
+        replicate.to_multi_gpu(mlp)
+
+
+@pytest.mark.parametrize("model", [lambda: None, lambda: layers.Dense(1), layers.Dense(1), "x"])
+def test_anything_but_a_model_is_refused(model):
+    with pytest.raises(TypeError, match=r"Expected a `keras\.Model`"):
+        parallelize(model)
+
+
+def test_other_backends_are_refused(monkeypatch):
+    monkeypatch.setattr(keras.config, "backend", lambda: "jax")
+    with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
+        parallelize(mlp)
+
+
+def test_strategy_scopes_are_refused():
+    parallel = parallelize(mlp)
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+        for use in (lambda: parallelize(mlp), parallel.compile, lambda: parallel(X)):
+            with pytest.raises(RuntimeError, match=r"tf\.distribute"):
+                use()
+
+
+def test_simulating_after_tensorflow_started_is_refused():
+    with pytest.raises(RuntimeError, match="before TensorFlow starts"):
+        replicate.simulate_gpus(3)
+
+
+def test_simulated_gpus_serve_counts_ids_and_the_old_function():
+    run_python("""
+        import keras, numpy as np, replicate
+        build = lambda: keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        try:
+            replicate.to_multi_gpu(build, gpus=3)
+        except ValueError:
+            replicate.simulate_gpus(3)
+        devices = lambda model: [replica.device for replica in model.replicas]
+        assert devices(replicate.to_multi_gpu(build)) == ["CPU:1", "CPU:2", "CPU:3"]
+        assert devices(replicate.to_multi_gpu(build, gpus=[2, 0])) == ["CPU:3", "CPU:1"]
+
+        model = build()
+        before = model.get_weights()[0]
+        old = replicate.multi_gpu_model(model, 2, cpu_relocation=True)
+        old.compile("sgd", "mse")
+        old.train_on_batch(np.ones((4, 2)), np.ones((4, 1)))
+        assert devices(old) == ["CPU:1", "CPU:2"] and (model.get_weights()[0] != before).all()
+        merged_on_gpu = replicate.multi_gpu_model(build(), [1, 2], cpu_merge=False)
+        assert merged_on_gpu(np.ones((4, 2))).device.endswith("CPU:2")
+    """)
+
+
+def test_one_device_works():
+    plain, parallel = pair(lambda: around(layers.Dropout(0.5), layers.BatchNormalization()), 1)
+    for model in (plain, parallel):
+        model.compile("sgd", "mse")
+        model.train_on_batch(X, Y)
+    assert_close(plain.get_weights(), parallel.get_weights())
+
+
+def test_model_fn_runs_once_on_the_host_and_gets_the_batch_size():
+    calls = []
+
+    def model_fn(batch_size):
+        calls.append((batch_size, tf.zeros(()).device[-5:]))
+        return stack((8,), layers.Dense(1), batch_size=batch_size)
+
+    with pytest.raises(ValueError, match="batch_size=256"):
+        parallelize(model_fn)
+    parallelize(model_fn, batch_size=10)
+    assert calls == [(10, HOST)]
+
+
+class Fussy(layers.Layer):
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        raise KeyError("no such thing")
+
+
+def test_error_in_a_replica_keeps_its_type_and_names_the_layer_and_device():
+    parallel = parallelize(lambda: around(Fussy(name="fussy")))
+    with pytest.raises(KeyError, match=f"(?s)no such thing.*'fussy' on device {DEVICES[0]}"):
+        parallel.predict(X, verbose=0)
+
+
+def test_failing_op_names_its_replica_and_device():
+    check = layers.Lambda(lambda t: tf.debugging.check_numerics(t, "bad"), name="check")
+    parallel = parallelize(lambda: around(check))
+    parallel.compile("sgd", "mse")
+    x = X[:8].copy()
+    x[5] = float("nan")
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"(?s)check.*2, on {DEVICES[2]}"):
+        parallel.train_on_batch(x, Y[:8])
+
+
+def test_stateful_rnn_refuses_another_batch_size():
+    with pytest.raises(ValueError, match="10"):
+        parallelize(stateful_lstm).predict_on_batch(SEQUENCES[:8])

@@ -1,0 +1,63 @@
+"""Every model of the list, through every check."""
+
+import functools
+
+import keras
+import pytest
+
+from tests.models import CASES
+from tests.rig import HOST, assert_close, devices_of, our_warnings, parallelize, seeded
+
+every_model = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES]
+)
+
+
+@functools.cache
+def on_one_device(name):
+    return CASES[name].exercise(seeded(CASES[name].build)())
+
+
+@functools.cache
+def on_replicas(name):
+    case = CASES[name]
+    with our_warnings() as warned:
+        parallel = parallelize(seeded(case.build), 3, **case.options)
+        return parallel, case.exercise(parallel), warned
+
+
+@every_model
+def test_results_equal_one_devices(name):
+    _, results, warned = on_replicas(name)
+    assert_close(on_one_device(name), results, CASES[name].tolerance)
+    assert warned == []
+
+
+@every_model
+def test_all_state_is_on_the_host(name):
+    parallel = on_replicas(name)[0]
+    state = parallel.variables + parallel.optimizer.variables + parallel.metrics_variables
+    assert devices_of(state) == {HOST}
+
+
+@every_model
+def test_checkpoint_is_the_templates(name, tmp_path):
+    parallel = on_replicas(name)[0]
+    parallel.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert type(loaded) is type(parallel.template)
+    assert_close(parallel.get_weights(), loaded.get_weights(), 0)
+    assert_close(parallel.optimizer.variables, loaded.optimizer.variables, 0)
+
+
+@every_model
+def test_replicas_leave_the_template_as_it_was(name):
+    def description(model):
+        lines = []
+        model.summary(print_fn=lines.append, expand_nested=True)
+        return lines, keras.saving.serialize_keras_object(model)
+
+    template = CASES[name].build()
+    before = description(template)
+    assert len(parallelize(template).replicas) == 4
+    assert description(template) == before
