@@ -77,7 +77,7 @@ def dict_io():
 def nested_and_shared():
     inner = keras.Input((8,))
     hidden = mlp()(inner)
-    twin = keras.Model(inner, [hidden, layers.Dense(2)(hidden)])
+    twin = keras.Model(inner, [hidden, layers.Dense(2)(hidden)], name="twin")
     twin.layers[1].layers[0].trainable = False
     a, b = keras.Input((8,)), keras.Input((8,))
     (first, second), (other, _) = twin(a), twin(b)
@@ -212,6 +212,7 @@ CASES = {
     "sparse": Case(
         lambda: stack((8,), layers.Dense(4), layers.Dense(3), sparse=True),
         tf.sparse.from_dense(X * (X > 0)),
+        settings=adam,
     ),
     "mixed_bfloat16": Case(
         lambda: around(layers.Dense(16, "tanh", dtype="mixed_bfloat16")), tolerance=2e-2

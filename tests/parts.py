@@ -82,7 +82,7 @@ class Bookkeeper(layers.Layer):
 @serializable
 class FixedRows(layers.Layer):
     def call(self, x):
-        return x + ops.ones((x.shape[0], 1))
+        return x * ops.full((x.shape[0], 1), 2.0)
 
 
 @serializable
@@ -125,7 +125,7 @@ class OwnSteps(Subclassed):
         self.cubed = keras.metrics.Mean(name="cubed")
 
     def train_step(self, data):
-        x, y = data
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
         with tf.GradientTape() as tape:
             loss = ops.mean(ops.abs(self(x, training=True) - y) ** 3)
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)

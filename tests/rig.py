@@ -83,9 +83,14 @@ def _numbers(value):
     return np.asarray(value).astype("float64")
 
 
+def count_by_device(nodes, *fragments):
+    found = [node for node in nodes if any(fragment in node.op for fragment in fragments)]
+    return collections.Counter(short_name(node.device) for node in found)
+
+
 def ops_by_device(step, *fragments):
-    nodes = [n for n in private.executed_nodes(step) if any(f in n.op for f in fragments)]
-    return collections.Counter(short_name(node.device) for node in nodes)
+    """TensorFlow reports a function's nodes only the first time that it runs."""
+    return count_by_device(private.executed_nodes(step), *fragments)
 
 
 def devices_of(variables):

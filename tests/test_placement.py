@@ -6,9 +6,19 @@ import tensorflow as tf
 from keras import layers
 
 from benchmarks.busy import Busy
+from replicate.private import executed_nodes
 from tests import models, parts
 from tests.parts import X, Y, around, floats, ints, mlp, stack
-from tests.rig import DEVICES, HOST, assert_close, devices_of, ops_by_device, pair, parallelize
+from tests.rig import (
+    DEVICES,
+    HOST,
+    assert_close,
+    count_by_device,
+    devices_of,
+    ops_by_device,
+    pair,
+    parallelize,
+)
 
 
 def assert_even(counts):
@@ -19,13 +29,10 @@ def assert_even(counts):
 def test_forward_and_backward_run_on_the_replicas_and_the_update_on_the_host(loss):
     parallel = parallelize(models.cnn)
     parallel.compile("adam", loss, jit_compile=False)
-
-    def step():
-        parallel.train_on_batch(floats(8, 8, 1), Y)
-
-    assert_even(ops_by_device(step, "Conv2DBackpropFilter"))
-    assert_even(ops_by_device(step, "MatMul"))
-    assert set(ops_by_device(step, "Assign", "Sqrt")) == {HOST}
+    nodes = executed_nodes(lambda: parallel.train_on_batch(floats(8, 8, 1), Y))
+    assert_even(count_by_device(nodes, "Conv2DBackpropFilter"))
+    assert_even(count_by_device(nodes, "MatMul"))
+    assert set(count_by_device(nodes, "AssignSub", "Sqrt")) == {HOST}
 
 
 def test_an_overridden_step_is_spread_too():

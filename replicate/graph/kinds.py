@@ -36,6 +36,16 @@ def is_stateful_rnn(layer: Any) -> bool:
     return isinstance(layer, layers.RNN) and layer.stateful and layer.states is not None
 
 
+def keeps_rows_apart(layer: Any) -> bool:
+    """Keras's own layers do, unless they are handed code or the batch axis."""
+    return (
+        private.is_stock(type(layer))
+        and not isinstance(layer, layers.Lambda)
+        and 0 not in keras.tree.flatten(getattr(layer, "axis", None))
+        and private.is_stock(getattr(layer, "activation", None) or type(layer))
+    )
+
+
 def pads_to_longest_row(layer: Any) -> bool:
     return isinstance(layer, layers.TextVectorization) and private.pads_to_longest(layer)
 

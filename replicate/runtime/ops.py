@@ -1,9 +1,14 @@
 """What can be told about traced code from its ops."""
 
+import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from replicate import private
+from replicate.graph import kinds
+from replicate.overrides import overridden
+from replicate.runtime.scope import current_graph
 
 _CONTAINERS = frozenset(
     "Case If PartitionedCall StatefulPartitionedCall StatelessCase StatelessIf "
@@ -54,10 +59,38 @@ def assigns_variable(ops: Iterable[Any]) -> bool:
 
 
 def could_mix_rows(ops: Iterable[Any]) -> bool:
-    """Whether the code is worth a trial. Python callbacks are not run on made-up data."""
-    types = {op.type for op in _all(ops)}
-    unrepeatable = any("PyFunc" in name for name in types) or stateful_types(ops)
-    return not unrepeatable and not types <= _ELEMENTWISE
+    return any(op.type not in _ELEMENTWISE for op in _all(ops))
+
+
+def are_repeatable(ops: Iterable[Any]) -> bool:
+    """Whether the code can be tried on made-up data. Python callbacks never are."""
+    return not stateful_types(ops) and not any("PyFunc" in op.type for op in _all(ops))
+
+
+def count() -> int:
+    """How many ops have been traced so far."""
+    graph = current_graph()
+    return graph.num_operations() if graph else 0
+
+
+@contextlib.contextmanager
+def noting_stock_ops(layers: list[Any]) -> Iterator[list[range]]:
+    """Lists the positions of the ops made meanwhile by layers that keep rows apart."""
+    spans: list[range] = []
+    graph = current_graph()
+
+    def noted(call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        first, outputs = count(), call(*args, **kwargs)
+        if current_graph() is graph:
+            spans.append(range(first, count()))
+        return outputs
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers if graph else []:
+            if all(map(kinds.keeps_rows_apart, private.layers_in(layer))):
+                call = functools.wraps(layer.call)(functools.partial(noted, layer.call))
+                stack.enter_context(overridden(layer, call=call))
+        yield spans
 
 
 def gains_from_xla(ops: Iterable[Any], device: str) -> bool:

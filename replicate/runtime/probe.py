@@ -19,6 +19,7 @@ import tensorflow as tf
 from replicate import private
 from replicate.graph import kinds
 from replicate.graph.program import Axis, Call, Slot
+from replicate.runtime.gradients import Lookup
 from replicate.runtime.merging import Rule
 from replicate.runtime.scope import RowState, SliceScope
 from replicate.runtime.values import map_tensors, pack, tensors_in, unpack
@@ -91,10 +92,15 @@ class Probe:
         repeatable = agree(first_rows("AA"), first_rows("AA", 1))
         return repeatable and not agree(first_rows("AA"), first_rows("AB"))
 
-    @_aside(False)
-    def looks_up_same_rows(self, variable: Any) -> bool:
-        few, many = (self._try(o, gradients="output").gradients for o in ("AB", "ABAB"))
-        return few[id(variable)].indices.shape == many[id(variable)].indices.shape
+    @_aside(Lookup.BY_ROW)
+    def lookup_in(self, table: Any) -> Lookup:
+        few, many = (
+            self._try(order, gradients="output").gradients[id(table)].indices.numpy()
+            for order in ("AB", "ABAB")
+        )
+        if len(few) != len(many):
+            return Lookup.BY_ROW
+        return Lookup.DISTINCT if len(set(few)) == len(few) else Lookup.SAME
 
     def _rule(self, read: Callable[[_Outcome], tuple[Any, Any]], wide: bool) -> Rule | None:
         old = read(self._try("AB", wide))[0]

@@ -13,6 +13,7 @@ from replicate.graph.plan import Piece, unsynchronizable
 from replicate.graph.program import Call, Slot
 from replicate.notices import Notices
 from replicate.runtime import batch_norm, merging, ops
+from replicate.runtime.gradients import Lookup
 from replicate.runtime.merging import Rule
 from replicate.runtime.probe import Probe
 from replicate.runtime.row_loss import RowLoss
@@ -81,6 +82,7 @@ class _Trace:
     losses: list[Any]
     assignments: list[tuple[Any, Any]]
     ops: slice
+    stock_ops: list[range]  # those of them that are known to keep rows apart
 
 
 class Job:
@@ -162,14 +164,15 @@ class Job:
         if replica is not None:
             operation = self.context.builder.operation(operation, replica)
         arguments = private.call_arguments()
-        losses, assignments, first_op = len(scope.losses), len(scope.assignments), _op_count()
+        losses, assignments, first_op = len(scope.losses), len(scope.assignments), ops.count()
         try:
-            call.run(operation, values)
+            with ops.noting_stock_ops(call.layers[1:]) as stock:
+                call.run(operation, values)
         except Exception as error:
             private.append_to_error(error, f"Raised by layer '{call.path}' on device {device}.")
             raise
-        span = slice(first_op, _op_count())
-        return _Trace(call, arguments, scope.losses[losses:], scope.assignments[assignments:], span)
+        effects = scope.losses[losses:], scope.assignments[assignments:]
+        return _Trace(call, arguments, *effects, slice(first_op, ops.count()), stock)
 
     def _inspect(self, traces: list[_Trace], values: dict[Slot, Any], device: str) -> None:
         """Prepare a trial of each call, and warn of what slicing changes."""
@@ -185,15 +188,21 @@ class Job:
                 self.context.probes[call, self._mode] = probe
             own_ops = traced[trace.ops]
             private.run_unordered(own_ops)
-            if _is_known_to_keep_rows_apart(call):
+            if call.layers and all(map(kinds.keeps_rows_apart, call.layers)):
                 continue
+            stock = {position for span in trace.stock_ops for position in span}
+            doubtful = [op for i, op in enumerate(own_ops, trace.ops.start) if i not in stock]
             if ops.assigns_variable(own_ops):
                 self.context.notices.warn(
                     f"Layer '{call.path}' assigns a `tf.Variable`, or assigns inside its own "
                     "`tf.function`, so the assignment happens once for each replica. Create the "
                     "variable with `add_weight`, and assign it directly in `call`."
                 )
-            elif ops.could_mix_rows(own_ops) and self._probe(call).mixes_rows():
+            elif (
+                ops.could_mix_rows(doubtful)
+                and ops.are_repeatable(own_ops)
+                and self._probe(call).mixes_rows()
+            ):
                 self.context.notices.warn(
                     f"Layer '{call.path}' mixes the rows of a batch, and sees only one replica's "
                     "slice, so its result differs from one device's. Move that computation to "
@@ -203,12 +212,13 @@ class Job:
     def _probe(self, call: Call) -> Probe:
         return self.context.probes[call, self._mode]
 
-    def looks_up_same_rows(self, variable: Any) -> bool:
-        return self.sliced and all(
-            self._probe(call).looks_up_same_rows(variable)
+    def lookup_in(self, table: Any) -> Lookup:
+        found = {
+            self._probe(call).lookup_in(table)
             for call in self.piece.calls
-            if any(variable is own for own in kinds.variables_of(call.operation))
-        )
+            if self.sliced and any(table is own for own in kinds.variables_of(call.operation))
+        }
+        return found.pop() if len(found) == 1 else Lookup.BY_ROW
 
     def _weigh_penalties(
         self, traces: list[_Trace], feed: Feed, effects: Effects, sums: Sums
@@ -264,19 +274,3 @@ class Job:
                 "`train_step` or a metric, which see the whole batch."
             )
         return rule or Rule.MEAN
-
-
-def _op_count() -> int:
-    graph = current_graph()
-    return graph.num_operations() if graph else 0
-
-
-def _is_known_to_keep_rows_apart(call: Call) -> bool:
-    """Keras's own layers do, unless they are handed code or the batch axis."""
-    return bool(call.layers) and all(
-        private.is_stock(type(layer))
-        and not isinstance(layer, keras.layers.Lambda)
-        and 0 not in keras.tree.flatten(getattr(layer, "axis", None))
-        and private.is_stock(getattr(layer, "activation", None) or type(layer))
-        for layer in call.layers
-    )

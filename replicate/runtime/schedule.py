@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from replicate.runtime import tracing
-from replicate.runtime.gradients import SameRows
+from replicate.runtime.gradients import SharedRows
 from replicate.runtime.replica import Effects, Feed, Job, Result
 from replicate.runtime.scope import own_op_seeds
 from replicate.runtime.tape import Gradients, Place, PlacedTape, Work, differentiable
@@ -88,7 +88,7 @@ class Scheduler:
             effects.append(done)
             return result
 
-        adjust = functools.partial(_mark_same_rows, job, task.feed)
+        adjust = functools.partial(_mark_shared_rows, job, task.feed)
         return self.tape.run(task.place, forward, task.feed, adjust), effects[0]
 
     def _traced(self, job: Job, task: Task) -> tuple[Result, Effects]:
@@ -104,7 +104,7 @@ class Scheduler:
             # Without the wait, this forward pass would run at once, or be merged with the first.
             with tf.control_dependencies(tensors_in(dense)):
                 gradients = again(task.feed, dense)[1]
-            return _mark_same_rows(job, task.feed, inputs, gradients)
+            return _mark_shared_rows(job, task.feed, inputs, gradients)
 
         self.tape.record(Work(task.place, inputs, outputs, backward))
         return result, traced.effects
@@ -115,7 +115,7 @@ class Scheduler:
             result, gradients = traced(task.feed, slopes)
             done.append((result, gradients))
         inputs = self._sources(task.feed)[1]
-        gradients = _mark_same_rows(job, task.feed, inputs, gradients)
+        gradients = _mark_shared_rows(job, task.feed, inputs, gradients)
         outputs = differentiable(result.sums.scores.terms)
         self.tape.record(Work(task.place, inputs, outputs, lambda _: gradients))
         return result, traced.effects
@@ -166,13 +166,11 @@ def _seed_loss(result: Result, slopes: list[Any]) -> Gradients:
     ]
 
 
-def _mark_same_rows(job: Job, feed: Feed, inputs: list[Any], gradients: Gradients) -> Gradients:
+def _mark_shared_rows(job: Job, feed: Feed, inputs: list[Any], gradients: Gradients) -> Gradients:
     variable_of = dict(zip(map(id, feed.weights), job.variables, strict=True))
     return [
-        SameRows.of(gradient, gradient.values, job)
-        if isinstance(gradient, tf.IndexedSlices)
-        and id(tensor) in variable_of
-        and job.looks_up_same_rows(variable_of[id(tensor)])
+        SharedRows.of(gradient, job, job.lookup_in(variable_of[id(tensor)]))
+        if isinstance(gradient, tf.IndexedSlices) and id(tensor) in variable_of
         else gradient
         for tensor, gradient in zip(inputs, gradients, strict=True)
     ]
