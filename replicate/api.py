@@ -22,6 +22,9 @@ def to_multi_gpu(
     weights_device: str = "CPU:0",
     batch_size: int | None = None,
     sync_batch_norm: bool = False,
+    stages: int | Sequence[str] | None = None,
+    micro_batches: int | None = None,
+    recompute: bool = False,
 ) -> ParallelModel:
     """Spread a model over several GPUs, to train as it would on one.
 
@@ -33,6 +36,11 @@ def to_multi_gpu(
         weights_device: The host, where the one copy of the weights and optimizer lives.
         batch_size: The whole batch; passed to the function if it has such a parameter.
         sync_batch_norm: Normalise over the whole batch, not over each replica's slice.
+        stages: Spread each replica over several devices: their count, or the names of the
+            layers to cut after.
+        micro_batches: Run each replica's slice in this many parts, one at a time.
+        recompute: Keep only the activations at the cuts, and compute the others again for the
+            backward pass.
 
     Returns:
         A `keras.Model`. Its `.template` is the ordinary model, on the same variables.
@@ -47,13 +55,18 @@ def to_multi_gpu(
     """
     device_lookup.check_backend()
     check_no_strategy()
-    if batch_size is not None:
-        device_lookup.check_count("batch_size", batch_size)
-    chosen = device_lookup.choose(gpus, devices)
-    layout = Layout(device_lookup.find(weights_device), tuple((device,) for device in chosen))
+    for name, count in (("batch_size", batch_size), ("micro_batches", micro_batches)):
+        if count is not None:
+            device_lookup.check_count(name, count)
+    cuts = _stages_from(stages)
+    replicas = device_lookup.into_replicas(
+        device_lookup.choose(gpus, devices), cuts if isinstance(cuts, int) else len(cuts) + 1
+    )
+    layout = Layout(device_lookup.find(weights_device), replicas, int(micro_batches or 1))
     with tf.device(layout.host):
         template = _template_from(model, batch_size)
-    return ParallelModel(template, Options(layout, sync_batch_norm), Peers())
+    options = Options(layout, sync_batch_norm, cuts, recompute, batch_size and int(batch_size))
+    return ParallelModel(template, options, Peers())
 
 
 def load_model(
@@ -86,6 +99,17 @@ def load_model(
     # A template is always saved with `jit_compile` off, which is not the user's choice.
     parallel.jit_compile = "auto"
     return parallel
+
+
+def _stages_from(stages: Any) -> int | tuple[str, ...]:
+    if stages is None or (device_lookup.is_integer(stages) and stages > 0):
+        return int(stages or 1)
+    if isinstance(stages, list | tuple) and all(isinstance(name, str) for name in stages):
+        return tuple(stages) or 1
+    raise ValueError(
+        '`stages` must be a positive count, or a list of layer names such as ["block3"]. '
+        f"Received: stages={stages!r}"
+    )
 
 
 def _template_from(model: Any, batch_size: int | None) -> keras.Model:

@@ -136,6 +136,16 @@ def choose(gpus: Any, devices: Sequence[Any] | None) -> list[str]:
     return chosen
 
 
+def into_replicas(devices: list[str], stages: int) -> tuple[tuple[str, ...], ...]:
+    """Neighbours make up a replica, as they are the likeliest to share a fast link."""
+    if len(devices) % stages:
+        raise ValueError(
+            f"Each stage of each replica takes a device, so the devices must divide by the stages. "
+            f"Received: {len(devices)} devices for {stages} stages. Change one of the two."
+        )
+    return tuple(tuple(devices[i : i + stages]) for i in range(0, len(devices), stages))
+
+
 def _choose_gpus(gpus: Any) -> list[str]:
     present = _stand_ins or available("GPU")
     if gpus is None:

@@ -1,5 +1,6 @@
 """The `keras.Model` that users hold."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -15,13 +16,15 @@ from replicate.runtime.engine import Engine, Options, Request
 from replicate.runtime.peers import Peers
 from replicate.runtime.row_loss import is_stock_method
 from replicate.runtime.steps import Steps, training_variables
+from replicate.summary import describe
 
 
 def _of_template(name: str) -> Any:
     """An attribute that `keras.Model` defines, and that the template answers for."""
 
     def read(self: "ParallelModel") -> Any:
-        if "template" in vars(self):
+        # A Sequential has no `output`; this model gains one when it is used as a layer.
+        with contextlib.suppress(AttributeError):
             return getattr(self.template, name)
         return getattr(super(ParallelModel, self), name)
 
@@ -216,7 +219,10 @@ class ParallelModel(private.SavedAsTemplate, keras.Model):
     # Files
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
+        """The template's summary, then the devices, their rows and the bytes a step."""
         self.template.summary(*args, **kwargs)
+        given = inspect.signature(keras.Model.summary).bind_partial(self, *args).arguments
+        ({**given, **kwargs}.get("print_fn") or print)(describe(self._engine))
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         """Save the template. A crash or a full disk leaves the earlier file whole."""

@@ -16,6 +16,7 @@ from replicate.graph import axes, kinds, program
 from replicate.graph.builder import Builder
 from replicate.graph.plan import Plan, make_plan
 from replicate.graph.program import Axis, Slot
+from replicate.graph.stages import choose_cuts
 from replicate.notices import Notices
 from replicate.overrides import overridden
 from replicate.runtime.batches import Slices, leading_size
@@ -34,6 +35,7 @@ class Options:
     sync_batch_norm: bool = False
     stages: int | Sequence[str] = 1
     recompute: bool = False
+    batch_size: int | None = None
 
 
 @dataclasses.dataclass
@@ -77,7 +79,8 @@ class Engine:
         self._built_for: set[str] = set()
         self._context = self._new_context()
         self.move_to_host()
-        self.graph_plan()
+        if not self.graph_plan() and type(template).call is not keras.Sequential.call:
+            self._check_one_stage()
 
     @property
     def builder(self) -> Builder:
@@ -115,7 +118,15 @@ class Engine:
 
     def _plan(self, flat: program.Program) -> Plan:
         sync = self.options.sync_batch_norm if self._context.divided else None
-        return make_plan(flat, [], sync, self.notices)
+        return make_plan(flat, choose_cuts(flat, self.options.stages), sync, self.notices)
+
+    def _check_one_stage(self) -> None:
+        if self.options.stages != 1:
+            raise ValueError(
+                f"`stages` needs a functional graph, and '{self.template.name}' has its own "
+                "`call`: it is subclassed, with no graph to cut. Build it with `keras.Input`, or "
+                "use `micro_batches` alone."
+            )
 
     @contextlib.contextmanager
     def routing(self, request: Request) -> Iterator[None]:
@@ -176,6 +187,7 @@ class Engine:
         return flat
 
     def _own_code_plan(self, args: Any, kwargs: Any) -> tuple[Plan, list[Any]]:
+        self._check_one_stage()
         inputs, leaves = [], []
         for path, leaf in keras.tree.flatten_with_path((args, kwargs)):
             if tf.is_tensor(leaf):

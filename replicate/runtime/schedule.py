@@ -58,7 +58,9 @@ class Scheduler:
         if training and slopes and job.loss:
             blank = [tf.zeros(())] * (job.loss.term_count + 1)
             traced = self._with_gradients(job, first, _seed_loss, blank)
-            if not traced.function.stateful_ops:
+            # Masked sizes would make a last stage wait for every micro-batch to reach it.
+            stalls = first.place.queued and job.piece.stage and _has_sizes(traced)
+            if not traced.function.stateful_ops and not stalls:
                 return functools.partial(self._fused, slopes(self._sizes(job, tasks, traced)))
         insisted = self._traces.jit_compile is True and tracing.can_compile(job)
         recompute = training and self.recompute
@@ -122,9 +124,8 @@ class Scheduler:
 
     def _sizes(self, job: Job, tasks: list[Task], fused: TracedPiece) -> list[Any]:
         """What each slice's terms will be divided by, as masks and sample weights decide."""
-        terms = fused.function.outputs[0].sums.scores.terms
-        if all(term.size is None for term in terms):
-            return [[None] * len(terms)]
+        if not _has_sizes(fused):
+            return [[None] * len(fused.function.outputs[0].sums.scores.terms)]
         sizes = []
         for task in tasks:
             # Left uncompiled, all that the sizes do not need is pruned from this pass.
@@ -151,6 +152,10 @@ class Scheduler:
             seeding=seeding,
             extra=extra,
         )
+
+
+def _has_sizes(fused: TracedPiece) -> bool:
+    return any(term.size is not None for term in fused.function.outputs[0].sums.scores.terms)
 
 
 def _seed_loss(result: Result, slopes: list[Any]) -> Gradients:

@@ -24,7 +24,7 @@ class CompiledUpdate:
     def __call__(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         grads, variables = list(grads), list(trainable_variables or [])
         if variables and not self._optimizer.built:
-            with tf.init_scope(), keras.name_scope(self._optimizer.name, caller=self._optimizer):
+            with keras.name_scope(self._optimizer.name, caller=self._optimizer):
                 self._optimizer.build(variables)
             self._optimizer.built = True
         if not self._worth_tracing(grads, variables):

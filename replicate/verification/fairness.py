@@ -16,8 +16,10 @@ from replicate.overrides import overridden
 def without_noise(own_functions: Collection[str]) -> private.Scope:
     """Random ops traced meanwhile in these functions give a constant."""
 
-    def rewrite(op_type: Any, inputs: Any, attrs: Any, outputs: Any, **where: Any) -> Any:
-        name, graph = tf.compat.as_text(op_type), where.get("graph")
+    def rewrite(
+        op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Any:
+        name = tf.compat.as_text(op_type)
         while private.is_control_flow(graph):
             graph = graph.outer_graph
         # A layer's own tf.function is cached, and would stay without noise for good.

@@ -1,0 +1,167 @@
+"""Files, pickles and copies."""
+
+import copy
+import json
+import pickle
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import replicate
+from tests.parts import X, Y, around, mlp, stack
+from tests.rig import HOST, assert_close, devices_of, on, pair, parallelize, run_python
+
+OLD_FILES = Path(__file__).parent / "data"
+
+
+def stepped(model, steps=2):
+    model.compile("rmsprop", keras.losses.MeanSquaredError())
+    for _ in range(steps):
+        model.train_on_batch(X, Y)
+    return model
+
+
+def test_every_format_opens_without_this_library(tmp_path):
+    parallel = stepped(parallelize(mlp))
+    parallel.save(tmp_path / "model.keras")
+    parallel.save(tmp_path / "model.h5")
+    keras.saving.save_model(parallel, tmp_path / "function.keras")
+    parallel.save_weights(tmp_path / "model.weights.h5")
+    parallel.export(tmp_path / "exported", verbose=False)
+    np.savez(tmp_path / "want.npz", x=X, y=parallel.predict(X, verbose=0))
+    run_python(
+        """
+        import sys
+        sys.modules["replicate"] = None
+        import keras, numpy as np, tensorflow as tf
+        want = np.load("want.npz")
+        models = [keras.saving.load_model(f) for f in ("model.keras", "model.h5", "function.keras")]
+        models.append(keras.models.clone_model(models[0]))
+        models[-1].load_weights("model.weights.h5")
+        exported = tf.saved_model.load("exported")
+        for model in (*models, exported.serve):
+            np.testing.assert_allclose(model(want["x"]), want["y"], atol=1e-5)
+        assert int(models[0].optimizer.iterations) == 2
+        """,
+        cwd=tmp_path,
+    )
+
+
+def test_weights_go_both_ways(tmp_path):
+    plain, parallel, path = mlp(), parallelize(mlp), tmp_path / "model.weights.h5"
+    for source, target in ((parallel, mlp()), (plain, parallel)):
+        source.save_weights(path)
+        target.load_weights(path)
+        assert_close(source.get_weights(), target.get_weights(), 0)
+
+
+def test_resuming_on_other_devices_is_as_unbroken_training(tmp_path):
+    plain, parallel = pair(mlp)
+    stepped(parallel).save(tmp_path / "model.keras")
+    resumed = replicate.load_model(tmp_path / "model.keras", **on(3))
+    assert_close(parallel.optimizer.variables, resumed.optimizer.variables, 0)
+    resumed.train_on_batch(X, Y)
+    assert_close(stepped(plain, 3).get_weights(), resumed.get_weights())
+    assert devices_of(resumed.variables + resumed.optimizer.variables) == {HOST}
+
+
+def test_safe_mode_is_kept(tmp_path):
+    parallelize(lambda: around(layers.Lambda(lambda x: x * 2, (6,)))).save(tmp_path / "m.keras")
+    with pytest.raises(ValueError, match="safe_mode"):
+        replicate.load_model(tmp_path / "m.keras", **on())
+    assert replicate.load_model(tmp_path / "m.keras", safe_mode=False, **on())(X).shape == Y.shape
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_are_parallel_and_independent(duplicate):
+    parallel = stepped(parallelize(mlp, 3))
+    twin, before = duplicate(parallel), parallel.get_weights()
+    twin.train_on_batch(X, Y)
+    assert_close(before, parallel.get_weights(), 0)
+    parallel.train_on_batch(X, Y)
+    assert_close(parallel.get_weights(), twin.get_weights())
+    assert len(twin.replicas) == 3 and devices_of(twin.variables) == {HOST}
+
+
+def test_config_is_the_templates():
+    parallel = parallelize(mlp)
+    assert copy.deepcopy(parallel.get_config()) == parallel.template.get_config()
+    assert json.loads(parallel.to_json()) == json.loads(parallel.template.to_json())
+
+
+def test_full_disk_and_kill_leave_the_earlier_files_whole(tmp_path):
+    done = run_python(
+        """
+        import os, resource, signal, sys
+        import keras, numpy as np, replicate
+        os.chdir(sys.argv[1])
+        template = keras.Sequential([keras.Input((300,)), keras.layers.Dense(300)])
+        model = replicate.to_multi_gpu(template, devices=["CPU:0"])
+        model.save("model.keras")
+        model.save_weights("model.weights.h5")
+        np.save("kernel.npy", model.get_weights()[0])
+        model.set_weights([weight + 1 for weight in model.get_weights()])
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        try:
+            model.save("model.keras")
+        except OSError:
+            print(sorted(os.listdir()), flush=True)
+        template.layers[0].save_own_variables = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        model.save_weights("model.weights.h5")
+        """,
+        tmp_path,
+        check=False,
+    )
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert done.stdout.strip() == "['kernel.npy', 'model.keras', 'model.weights.h5']"
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(np.load(tmp_path / "kernel.npy"), model.get_weights()[0], 0)
+    model.load_weights(tmp_path / "model.weights.h5")
+    assert_close(np.load(tmp_path / "kernel.npy"), model.get_weights()[0], 0)
+
+
+def test_saving_again_keeps_links_and_neighbours(tmp_path):
+    parallel = parallelize(mlp)
+    (tmp_path / "latest.keras").symlink_to(tmp_path / "real.keras")
+    parallel.save(tmp_path / "latest.keras")
+    assert (tmp_path / "latest.keras").is_symlink() and (tmp_path / "real.keras").is_file()
+    for _ in range(2):
+        parallel.export(tmp_path, verbose=False)
+    exported = tf.saved_model.load(tmp_path)
+    assert_close(parallel(X), exported.serve(X))
+    assert (tmp_path / "real.keras").is_file()
+
+
+def old_template(suffix=""):
+    return stack(
+        (5, 4),
+        layers.Conv1D(4, 2, name=f"conv{suffix}"),
+        layers.BatchNormalization(name=f"norm{suffix}"),
+        layers.Flatten(),
+        layers.Dense(3, name=f"out{suffix}"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [("old_parallel", ""), ("old_parallel", "_renamed"), ("old_parallel_frozen", "_f")],
+)
+def test_files_of_the_old_multi_gpu_model_load(name, suffix):
+    parallel, want = parallelize(old_template(suffix)), np.load(OLD_FILES / f"{name}.npz")
+    parallel.load_weights(OLD_FILES / f"{name}.h5")
+    assert_close(want["y"], parallel.template(want["x"]))
+
+
+def test_old_file_by_name_lists_what_it_could_not_restore():
+    template = old_template()
+    template.layers[-1].name = "head"
+    parallel, before = parallelize(template), template.get_weights()
+    with pytest.raises(ValueError, match=r"'head' expects.*found nothing"):
+        parallel.load_weights(OLD_FILES / "old_parallel.h5", by_name=True)
+    assert_close(before, template.get_weights(), 0)
