@@ -1,8 +1,9 @@
 """Train a Keras 3 model on several GPUs, with the result of one."""
 
 from replicate.api import load_model, to_multi_gpu
+from replicate.cluster.membership import join_cluster
 from replicate.devices import simulate_gpus
 from replicate.legacy import multi_gpu_model
 from replicate.verification import verify
 
-__all__ = ["load_model", "multi_gpu_model", "simulate_gpus", "to_multi_gpu", "verify"]
+__all__ = ["join_cluster", "load_model", "multi_gpu_model", "simulate_gpus", "to_multi_gpu", "verify"]

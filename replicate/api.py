@@ -8,6 +8,8 @@ import keras
 import tensorflow as tf
 
 from replicate import devices as device_lookup
+from replicate.cluster.membership import current_peers
+from replicate.cluster.model import ClusterModel
 from replicate.devices import Layout
 from replicate.model import ParallelModel, check_no_strategy
 from replicate.runtime.engine import Options
@@ -66,6 +68,8 @@ def to_multi_gpu(
     with tf.device(layout.host):
         template = _template_from(model, batch_size)
     options = Options(layout, sync_batch_norm, cuts, recompute, batch_size and int(batch_size))
+    if peers := current_peers():
+        return ClusterModel(template, options, peers)
     return ParallelModel(template, options, Peers())
 
 

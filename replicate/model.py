@@ -209,8 +209,11 @@ class ParallelModel(private.SavedAsTemplate, keras.Model):
         if force or getattr(self, name) is None:
             self._steps.forget(f"{kind}_step")
             make(force=True)
-            setattr(self, name, _naming_the_device(getattr(self, name)))
+            setattr(self, name, self._wrap_step(kind, getattr(self, name)))
         return getattr(self, name)
+
+    def _wrap_step(self, kind: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return _naming_the_device(function)
 
     def evaluate_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """The loss and metrics on one batch: another name for `test_on_batch`."""

@@ -5,6 +5,7 @@
 
 import contextlib
 import random
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -285,6 +286,21 @@ class SavedAsTemplate:
         return self.template._obj_type()
 
 
+class SeesItsData:
+    """Lets a model set the number of batches in an epoch of `fit` or `evaluate`."""
+
+    _agree_on_length: Callable[[int | None], int | None]
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None:
+            adapter = iterator.data_adapter
+            iterator.data_adapter = types.SimpleNamespace(
+                num_batches=self._agree_on_length(adapter.num_batches),
+                on_epoch_begin=adapter.on_epoch_begin,
+                on_epoch_end=adapter.on_epoch_end,
+            )
+
+
 # Keras: HDF5 readers that refuse links to other files
 
 h5_group: Callable[[Any, str], Any] = legacy_h5_format.safe_get_h5_group
@@ -373,6 +389,39 @@ def rewriting_ops(rewrite: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(rewrite)
+
+
+# TensorFlow: servers
+
+
+def start_collectives(addresses: Sequence[str], index: int) -> None:
+    """As MultiWorkerMirroredStrategy, less the service that aborts a process when a peer dies."""
+    eager = context.context()
+    eager.configure_collective_ops(_task(0), (), device_filters=(_task(index),))
+    server = tf.train.ServerDef(
+        cluster=tf.train.ClusterSpec({"worker": list(addresses)}).as_cluster_def(),
+        default_session_config=eager.config,
+        job_name="worker",
+        task_index=index,
+        protocol="grpc",
+    )
+    eager.enable_collective_ops(server)
+    eager.ensure_initialized()
+
+
+def peer_answers(index: int, seconds: float) -> bool:
+    try:
+        context.context().check_collective_ops_peer_health(_task(index), int(1000 * seconds))
+    except tf.errors.OpError:
+        return False
+    return True
+
+
+def _task(index: int) -> str:
+    return f"/job:worker/replica:0/task:{index}"
+
+
+# TensorFlow: profiles
 
 
 def executed_nodes(step: Callable[[], Any]) -> list[Any]:

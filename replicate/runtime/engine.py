@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -70,7 +71,9 @@ class Engine:
         self.template, self.options, self.peers = template, options, peers
         self.layout = options.layout
         self.notices = Notices()
-        counts = peers.replica_counts(len(self.layout.replicas))
+        shared = options.sync_batch_norm, options.stages, self.layout.micro_batches
+        settings = dict(zip(("sync_batch_norm", "stages", "micro_batches"), shared, strict=True))
+        self._counts = counts = peers.replica_counts(len(self.layout.replicas), settings)
         first = sum(counts[: peers.index])
         self._replicas, self._own = sum(counts), range(first, first + counts[peers.index])
         self._lock = threading.RLock()
@@ -99,8 +102,13 @@ class Engine:
     def slices(self, rows: Any) -> Slices:
         return Slices(rows, self._replicas, self.layout.micro_batches, self._own)
 
+    def rows_by_process(self, rows: int) -> list[int]:
+        sizes, micro = iter(self.slices(rows).sizes), self.layout.micro_batches
+        return [sum(itertools.islice(sizes, count * micro)) for count in self._counts]
+
     def move_to_host(self) -> None:
         devices.move_to(self.layout.host, kinds.variables_of(self.template))
+        self.peers.adopt(self.template)
 
     def graph_plan(self) -> Plan | None:
         """The plan of the template's graph. A Sequential may gain or change its graph late."""

@@ -204,7 +204,8 @@ class Run:
             own = map_tensors(lambda *tensors: self._slices.join(tensors), *parts)
             if self._peers.count == 1:
                 return own
-            return map_tensors(across_processes, parts[0], *self._peers.gather(own))
+            everyones = self._peers.gather(own)
+            return self._peers.common(map_tensors(across_processes, parts[0], *everyones))
 
         return self._tape.on_host(join, parts)
 

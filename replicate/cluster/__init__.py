@@ -1,0 +1,1 @@
+"""Train one model in several processes, each with its own devices."""

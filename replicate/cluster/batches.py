@@ -1,0 +1,121 @@
+"""Turn what each process was given into the one batch that all work on."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from replicate.cluster import agreement, packing
+from replicate.cluster.link import Link
+from replicate.graph.program import slots_in
+from replicate.runtime import batches
+from replicate.runtime.engine import Engine
+from replicate.runtime.row_loss import is_stock_method
+from replicate.runtime.values import map_tensors, tensors_in
+
+_DIFFERENT = (
+    "The workers were given different batches. By default all must get the same data in the same "
+    "order: give `Dataset.shuffle` and any augmentation a seed. If each has its own shard, call "
+    "`join_cluster(sharded=True)`."
+)
+
+
+def as_tensors(batch: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, tf.experimental.Optional):
+            return None
+        return leaf if leaf is None or tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+
+    return tf.nest.map_structure(convert, batch)
+
+
+def fingerprint(batch: Any) -> Any:
+    with tf.device("CPU:0"):
+        parts = [tf.fingerprint(tf.reshape(tensor, [1, -1])) for tensor in tensors_in(batch)]
+        return tf.bitcast(tf.fingerprint(tf.concat([tf.zeros([1, 1], tf.uint8), *parts], 1)), tf.int64)
+
+
+def assert_same(link: Link, inputs: Any) -> None:
+    """For a direct call, which may be part of a graph."""
+    everyones = link.gather(fingerprint(as_tensors(inputs)))
+    tf.debugging.assert_equal(everyones, everyones[0], _DIFFERENT)
+
+
+def same_batches(link: Link, kind: str, given: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        batch = next(given, None)
+        mark = 0 if batch is None else int(fingerprint(as_tensors(batch))[0])
+        if len(np.unique(agreement.meet(link, f"a {kind} step", mark))) > 1:
+            raise ValueError(_DIFFERENT)
+        if batch is None:
+            return
+        yield batch
+
+
+def joined_shards(link: Link, kind: str, given: Any, engine: Engine) -> Iterator[Any]:
+    """Every process's next batch, end to end, until the longest shard runs out."""
+    while True:
+        batch = as_tensors(next(given, None))
+        own = 0 if batch is None else int(batches.leading_size(_leaves(batch)[0]))
+        sizes = [] if batch is None else [tensor.shape[1:].as_list() for tensor in _leaves(batch)]
+        found = agreement.meet(link, f"a {kind} step", own, hash(tuple(n or 0 for s in sizes for n in s)))
+        rows = found[:, 0].tolist()
+        if not any(rows):
+            return
+        if len(np.unique(found[found[:, 0] > 0, 1])) > 1:
+            raise ValueError(
+                "The shards' rows must have one shape, as they make up one batch. Received on "
+                f"{link.names[link.index]}: {sizes}. Pad every shard to the same length."
+            )
+        with tf.device("CPU:0"):
+            if batch is not None and _can_stay(batch[0], rows, kind, engine):
+                x = map_tensors(lambda t, rows=rows: _in_place(t, rows, link.index), batch[0])
+                joined = (x, *_gather(link, batch[1:], batch[1:], rows))
+            else:
+                joined = _gather(link, batch, given.element_spec if batch is None else batch, rows)
+        yield joined
+
+
+def _leaves(batch: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(batch) if tf.is_tensor(leaf)]
+
+
+def _gather(link: Link, batch: Any, like: Any, rows: list[int]) -> Any:
+    leaves = tf.nest.flatten(like, expand_composites=True)
+    present = [isinstance(leaf, tf.Tensor | tf.TensorSpec) for leaf in leaves]
+    own = tensors_in(batch)
+    if batch is None:
+        specs = [leaf for leaf in leaves if isinstance(leaf, tf.TensorSpec)]
+        own = [tf.zeros([0] * len(spec.shape), spec.dtype) for spec in specs]
+    parts = []
+    for count, tensors in zip(rows, map(iter, packing.gather_all(link, own)), strict=True):
+        if count:
+            filled = [next(tensors) if is_present else None for is_present in present]
+            parts.append(tf.nest.pack_sequence_as(like, filled, expand_composites=True))
+    return map_tensors(lambda *pieces: batches.concatenate(pieces), *parts)
+
+
+def _can_stay(x: Any, rows: list[int], kind: str, engine: Engine) -> bool:
+    """Whether each process holds just the inputs that its devices will be given."""
+    plan, template = engine.graph_plan(), engine.template
+    if plan:
+        on_host = [slot for piece in plan.pieces if piece.stage is None for slot in piece.inputs]
+        if not set(plan.program.inputs).isdisjoint(on_host + slots_in(plan.program.outputs)):
+            return False
+    readers = f"{kind}_step", "compute_loss", "compute_metrics"
+    return (
+        engine.rows_by_process(sum(rows)) == rows
+        and all(engine.slices(sum(rows)).sizes)
+        and all(is_stock_method(template, name) for name in readers)
+        and all(isinstance(leaf, tf.Tensor) for leaf in keras.tree.flatten(x))
+    )
+
+
+def _in_place(own: Any, rows: list[int], index: int) -> Any:
+    before, after = (
+        tf.zeros([sum(others), *own.shape[1:]], own.dtype)
+        for others in (rows[:index], rows[index + 1 :])
+    )
+    return tf.concat([before, own, after], 0)

@@ -1,0 +1,81 @@
+"""Send many tensors, of any type and shape, in one collective."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from replicate.cluster.link import Link
+
+_BLOCK = 256  # bytes. TensorFlow keeps a record for every size that it has sent.
+
+
+def sum_all(link: Link, tensors: Sequence[Any], dtype: tf.DType) -> list[Any]:
+    """Each tensor's sum over the processes, taken in `dtype`."""
+    if not tensors:
+        return []
+    flat = [tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors]
+    sums = tf.split(link.sum(tf.concat(flat, 0)), [tf.size(part) for part in flat])
+    return [
+        tf.ensure_shape(tf.reshape(tf.cast(total, tensor.dtype), tf.shape(tensor)), tensor.shape)
+        for total, tensor in zip(sums, tensors, strict=True)
+    ]
+
+
+def from_chief(link: Link, tensors: Sequence[Any]) -> list[Any]:
+    """The first process's tensors, to the bit. All must have the same shapes."""
+    parts = [_to_bytes(tensor) for tensor in tensors]
+    lengths = [tf.size(part, tf.int64) for part in parts]
+    words = _to_words(parts, tf.add_n(lengths))
+    received = link.sum(tf.zeros_like(words) if link.index else words)
+    return _unpack(received, lengths, [tensor.shape for tensor in tensors], tensors)
+
+
+def gather_all(link: Link, tensors: Sequence[Any]) -> list[list[Any]]:
+    """Every process's tensors. Only their types and ranks must agree."""
+    if not tensors:
+        return [[] for _ in range(link.count)]
+    parts = [_to_bytes(tensor) for tensor in tensors]
+    lengths = tf.stack([tf.size(part, tf.int64) for part in parts])
+    headers = link.gather(tf.concat([lengths, *(tf.shape(t, tf.int64) for t in tensors)], 0))
+    ranks = [len(tensor.shape) for tensor in tensors]
+    all_lengths, *shapes = tf.split(headers, [len(tensors), *ranks], 1)
+    words = link.gather(_to_words(parts, tf.reduce_max(tf.reduce_sum(all_lengths, 1))))
+    return [
+        _unpack(words[i], tf.unstack(all_lengths[i]), [shape[i] for shape in shapes], tensors)
+        for i in range(link.count)
+    ]
+
+
+def _to_bytes(tensor: Any) -> Any:
+    if tensor.dtype == tf.string:
+        return tf.io.decode_raw(tf.io.serialize_tensor(tensor), tf.uint8)
+    numbers = tf.cast(tensor, tf.uint8) if tensor.dtype == tf.bool else tensor
+    return tf.reshape(tf.bitcast(tf.reshape(numbers, [-1]), tf.uint8), [-1])
+
+
+def _from_bytes(data: Any, shape: Any, like: Any) -> Any:
+    if like.dtype == tf.string:
+        characters = tf.gather([bytes([code]) for code in range(256)], tf.cast(data, tf.int32))
+        values = tf.io.parse_tensor(tf.strings.reduce_join(characters), tf.string)
+    elif like.dtype.size == 1:
+        values = tf.cast(data, like.dtype)
+    else:
+        values = tf.bitcast(tf.reshape(data, [-1, like.dtype.size]), like.dtype)
+    values = tf.reshape(values, shape)
+    if not tf.executing_eagerly():
+        values.set_shape([None, *like.shape[1:]][: len(like.shape)])
+    return values
+
+
+def _to_words(parts: list[Any], room: Any) -> Any:
+    data = tf.concat(parts, 0)
+    padding = (room // _BLOCK + 1) * _BLOCK - tf.size(data, tf.int64)
+    padded = tf.concat([data, tf.zeros([padding], tf.uint8)], 0)
+    return tf.bitcast(tf.reshape(padded, [-1, 4]), tf.int32)
+
+
+def _unpack(words: Any, lengths: list[Any], shapes: list[Any], likes: Sequence[Any]) -> list[Any]:
+    data = tf.reshape(tf.bitcast(words, tf.uint8), [-1])
+    *parts, _ = tf.split(data, tf.stack([*lengths, tf.constant(-1, tf.int64)]), num=len(likes) + 1)
+    return list(map(_from_bytes, parts, shapes, likes))

@@ -1,0 +1,45 @@
+"""Start workers on this machine."""
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for unused in sockets:
+            unused.bind(("127.0.0.1", 0))
+        return [unused.getsockname()[1] for unused in sockets]
+
+
+def visible_gpus() -> list[str]:
+    """What CUDA calls the GPUs that this process may use."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = range(len(tf.config.list_physical_devices("GPU")))
+    return [listed.split(",")[i] if listed else str(i) for i in names]
+
+
+def share_of(gpus: Sequence[str], position: int, sharers: int) -> list[str]:
+    """Neighbouring GPUs for one process. With too few to go round, processes double up."""
+    start, stop = (len(gpus) * i // sharers for i in (position, position + 1))
+    return list(gpus[start : max(stop, start + 1)])
+
+
+def environment(addresses: Sequence[str], index: int, gpus: Sequence[str]) -> dict[str, str]:
+    config = {"cluster": {"worker": list(addresses)}, "task": {"type": "worker", "index": index}}
+    return {
+        **os.environ,
+        "TF_CONFIG": json.dumps(config),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    }
+
+
+def local_environments(count: int) -> list[dict[str, str]]:
+    addresses, gpus = [f"127.0.0.1:{port}" for port in free_ports(count)], visible_gpus()
+    return [environment(addresses, i, share_of(gpus, i, count)) for i in range(count)]
