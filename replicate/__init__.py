@@ -6,4 +6,11 @@ from replicate.devices import simulate_gpus
 from replicate.legacy import multi_gpu_model
 from replicate.verification import verify
 
-__all__ = ["join_cluster", "load_model", "multi_gpu_model", "simulate_gpus", "to_multi_gpu", "verify"]
+__all__ = [
+    "join_cluster",
+    "load_model",
+    "multi_gpu_model",
+    "simulate_gpus",
+    "to_multi_gpu",
+    "verify",
+]

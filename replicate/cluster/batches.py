@@ -34,7 +34,9 @@ def as_tensors(batch: Any) -> Any:
 def fingerprint(batch: Any) -> Any:
     with tf.device("CPU:0"):
         parts = [tf.fingerprint(tf.reshape(tensor, [1, -1])) for tensor in tensors_in(batch)]
-        return tf.bitcast(tf.fingerprint(tf.concat([tf.zeros([1, 1], tf.uint8), *parts], 1)), tf.int64)
+        return tf.bitcast(
+            tf.fingerprint(tf.concat([tf.zeros([1, 1], tf.uint8), *parts], 1)), tf.int64
+        )
 
 
 def assert_same(link: Link, inputs: Any) -> None:
@@ -60,7 +62,9 @@ def joined_shards(link: Link, kind: str, given: Any, engine: Engine) -> Iterator
         batch = as_tensors(next(given, None))
         own = 0 if batch is None else int(batches.leading_size(_leaves(batch)[0]))
         sizes = [] if batch is None else [tensor.shape[1:].as_list() for tensor in _leaves(batch)]
-        found = agreement.meet(link, f"a {kind} step", own, hash(tuple(n or 0 for s in sizes for n in s)))
+        found = agreement.meet(
+            link, f"a {kind} step", own, hash(tuple(n or 0 for s in sizes for n in s))
+        )
         rows = found[:, 0].tolist()
         if not any(rows):
             return

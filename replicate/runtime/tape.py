@@ -34,7 +34,9 @@ class Place:
         with tf.device(self.device), tf.name_scope(self.label), tf.control_dependencies(earlier):
             yield results
             if waits:
-                last_on[self.device] = tf.group(tensors_in(results))
+                # To wait for a function call itself is to wait only for its side effects.
+                with private.stop_recording():
+                    last_on[self.device] = tf.group(list(map(tf.identity, tensors_in(results))))
 
 
 @dataclasses.dataclass

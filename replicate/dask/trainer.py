@@ -1,0 +1,116 @@
+"""The process that trains for one Dask worker, and the task that feeds it.
+
+TensorFlow starts its servers only once in a process, and before anything else.
+"""
+
+import dataclasses
+import functools
+import multiprocessing.connection
+import os
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import distributed
+import keras
+import tensorflow as tf
+
+import replicate
+from replicate.cluster import processes
+from replicate.dask.chunks import Chunks
+from replicate.dask.snapshots import Snapshot
+from replicate.dask.streaming import Stream
+
+_COMMAND = "from replicate.dask.trainer import serve; serve()"
+
+
+@dataclasses.dataclass
+class Order:
+    model_fn: Callable[..., keras.Model]
+    build_options: dict[str, Any]
+    fit_options: dict[str, Any]
+    data: dict[str, Chunks]  # by the argument of `fit` that they become
+    stream: Stream
+    timeout: float
+
+
+def supervise(
+    order: bytes, data: bytes, stop: str, addresses: list[str], index: int, gpus: list[str]
+) -> Any:
+    environment = processes.environment(addresses, index, gpus)
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # where `model_fn` may come from
+    pipe, far_end = multiprocessing.Pipe()
+    command = [sys.executable, "-c", _COMMAND, str(far_end.fileno())]
+    options: Any = {"env": environment, "stdin": subprocess.PIPE, "pass_fds": [far_end.fileno()]}
+    with distributed.worker_client() as client, pipe, subprocess.Popen(command, **options) as child:
+        far_end.close()
+        who = f"Training failed on the Dask worker {distributed.get_worker().address}"
+        try:
+            chunks, stopping = cloudpickle.loads(data), distributed.Event(stop, client)
+            pipe.send_bytes(order)
+            while not stopping.is_set():
+                kind, content = pipe.recv() if pipe.poll(0.5) else (None, None)
+                if kind == "failed":
+                    raise RuntimeError(f"{who}:\n\n{content}")
+                if kind == "done":
+                    return content
+                if kind:
+                    pipe.send(chunks[kind].compute(content, client))
+        except (EOFError, BrokenPipeError, ConnectionResetError):
+            raise RuntimeError(f"{who}: its process died with exit code {child.wait()}.") from None
+        finally:
+            child.kill()
+
+
+def serve() -> None:
+    pipe, turn = multiprocessing.connection.Connection(int(sys.argv[1])), threading.Lock()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+    def fetch(name: str, indices: Sequence[int]) -> Any:
+        with turn:
+            pipe.send((name, indices))
+            return pipe.recv()
+
+    try:
+        message = "done", _train(pipe.recv_bytes(), fetch)
+    except Exception:
+        message = "failed", traceback.format_exc()
+    sys.stdout.flush()
+    with turn:
+        pipe.send(message)
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def _train(pickled: bytes, fetch: Callable[[str, Sequence[int]], Any]) -> Any:
+    order: Order = cloudpickle.loads(pickled)
+    worker = replicate.join_cluster(timeout=order.timeout)
+    if order.stream.seed is not None:
+        keras.utils.set_random_seed(order.stream.seed)
+    build = order.build_options
+    if not tf.config.list_physical_devices("GPU") and not {"gpus", "devices"} & set(build):
+        build["devices"] = ["CPU:0"]
+    parallel = replicate.to_multi_gpu(order.model_fn, **build)
+    if not parallel.compiled:
+        raise ValueError("Expected `model_fn` to return a compiled model. Call `compile` in it.")
+    if parallel.built:  # find out now, not after training, if it cannot be sent back
+        Snapshot.of(parallel.template, compiled=True).load()
+    streams = {
+        "x": order.stream,
+        "validation_data": dataclasses.replace(order.stream, shuffle=False),
+    }
+    data = {
+        n: streams[n].over(chunks, functools.partial(fetch, n)) for n, chunks in order.data.items()
+    }
+    history = parallel.fit(**data, **order.fit_options, shuffle=False)
+    if worker.index:
+        return None
+    record = history.history, history.epoch, history.params
+    return Snapshot.of(parallel.template, compiled=True), record

@@ -1,0 +1,163 @@
+"""What the workers of the tests run."""
+
+import functools
+import os
+import signal
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import callbacks, layers
+
+import replicate
+from tests import parts
+from tests.models import CASES
+from tests.parts import X, Y, mlp
+from tests.rig import seeded
+
+MODELS = (
+    "mlp dict_io masked_loss transformer stateful_lstm regularized saturated_softmax "
+    "whole_batch_loss own_steps synchronized assigning_layer strings ragged sparse"
+).split()
+SHARDS = {"uneven": ([4, 4, 4, 4], [6, 1]), "as_the_devices": ([6, 6], [3, 3])}
+
+
+def compiled(model):
+    model.compile(keras.optimizers.Adam(0.01, epsilon=1e-4), "mse", metrics=["mae"])
+    return model
+
+
+# Each of these is given a way to wrap a model, and must give the same for a plain one.
+
+
+def shuffled_by_keras(wrap):
+    """With the chief's seed, its order is the one that a single process would draw."""
+    model = compiled(wrap(mlp))
+    stoppers = [callbacks.ReduceLROnPlateau(patience=1, min_delta=9, verbose=1)]
+    stoppers.append(callbacks.EarlyStopping(patience=2, min_delta=9, verbose=1))
+    options = {"batch_size": 8, "epochs": 9, "validation_split": 0.2, "verbose": 0}
+    return model.fit(X, Y, callbacks=stoppers, **options).history, model.get_weights()
+
+
+def single_batches(wrap):
+    model = compiled(wrap(mlp))
+    logs = [model.train_on_batch(X[:rows], Y[:rows]) for rows in (7, 1)]
+    return logs, model.test_on_batch(X, Y), model.predict_on_batch(X[:2]), model.get_weights()
+
+
+def second_derivatives(wrap):
+    model, x = wrap(mlp), tf.constant(X)
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            outputs = tf.square(model(x))
+        penalty = tf.reduce_mean(tf.square(inner.gradient(outputs, x)))
+    return [gradient.numpy() for gradient in outer.gradient(penalty, model.trainable_weights)]
+
+
+def several_steps_at_once(wrap):
+    model = wrap(mlp)
+    model.compile("sgd", "mse", steps_per_execution=2)
+    history = model.fit(X, Y, batch_size=5, shuffle=False, verbose=0).history
+    return history, model.predict(X, batch_size=5, verbose=0)
+
+
+SAME_AS_PLAIN = [shuffled_by_keras, single_batches, second_derivatives, several_steps_at_once]
+
+
+def shard_rows(name):
+    """Each worker's batches, as row numbers."""
+    rows = iter(range(len(X)))
+    return [[[next(rows) for _ in range(size)] for size in sizes] for sizes in SHARDS[name]]
+
+
+def train_on(model, batches):
+    specs = tf.TensorSpec([None, 8]), tf.TensorSpec([None, 3])
+    data = tf.data.Dataset.from_generator(
+        lambda: ((X[rows], Y[rows]) for rows in batches), output_signature=specs
+    ).apply(tf.data.experimental.assert_cardinality(len(batches)))
+    history = compiled(model).fit(data, epochs=2, shuffle=False, verbose=0).history
+    return history, model.evaluate(data, verbose=0), model.get_weights()
+
+
+def four_epochs(model, *extra):
+    options = {"batch_size": 8, "epochs": 4, "shuffle": False, "verbose": 0}
+    history = compiled(model).fit(X, Y, callbacks=list(extra), **options)
+    return history.epoch, model.get_weights()
+
+
+class Job:
+    def __init__(self, folder, index):
+        self.folder, self.index = folder, index
+        self.own_folder = folder / f"files-{self.index}"
+        self.own_folder.mkdir(exist_ok=True)
+
+    def wrap(self, build, **options):
+        """Only the chief's initial weights are right."""
+        keras.utils.set_random_seed(self.index)
+        return replicate.to_multi_gpu(build, **options)
+
+    def healthy(self):
+        for name in MODELS:
+            yield name, lambda name=name: CASES[name].exercise(self.wrap(CASES[name].build))
+        for function in SAME_AS_PLAIN:
+            yield function.__name__, functools.partial(function, self.wrap)
+        yield "micro", lambda: CASES["mlp"].exercise(self.wrap(mlp, micro_batches=2))
+        yield "resumed", lambda: four_epochs(self.wrap(mlp), self.backup())
+        yield "files", self.write_files
+        yield "dropout", lambda: self.wrap(dropout)(np.ones((3, 64)), training=True).numpy()
+        yield "verify", lambda: replicate.verify(compiled(self.wrap(mlp)), X, Y).ok
+        yield "other_batches", self.shuffle_without_a_seed
+        yield "other_models", lambda: self.wrap(lambda: parts.around(layers.Dense(4 + self.index)))
+        yield "other_options", lambda: self.wrap(mlp, sync_batch_norm=bool(self.index))
+        yield "other_calls", self.go_astray
+        replicate.join_cluster(sharded=True)
+        for name in SHARDS:
+            yield name, lambda name=name: train_on(self.wrap(mlp), shard_rows(name)[self.index])
+        yield "own_shard", lambda: self.wrap(mlp).predict(X[self.index :: 2], verbose=0)
+
+    def dies(self):
+        yield "error", lambda: self.interrupted(signal.SIGKILL, self.backup())
+
+    def freezes(self):
+        yield "error", lambda: self.interrupted(signal.SIGSTOP)
+
+    def interrupted(self, how, *extra):
+        def strike(epoch, logs):
+            if self.index and epoch == 2:
+                os.kill(os.getpid(), how)
+
+        checkpoint = callbacks.ModelCheckpoint(self.folder / "last.keras")
+        striker = callbacks.LambdaCallback(on_epoch_begin=strike)
+        four_epochs(self.wrap(mlp), striker, checkpoint, *extra)
+
+    def backup(self):
+        return callbacks.BackupAndRestore(self.own_folder / "backup")
+
+    def write_files(self):
+        model = compiled(self.wrap(mlp))
+        writers = [
+            callbacks.ModelCheckpoint(self.own_folder / "checkpoint.keras"),
+            callbacks.CSVLogger(self.own_folder / "log.csv"),
+            callbacks.TensorBoard(self.own_folder / "board"),
+        ]
+        model.fit(X, Y, callbacks=writers, validation_data=(X, Y))
+        model.save_weights(self.own_folder / "saved.weights.h5")
+        model.summary()
+        return model.get_weights()
+
+    def shuffle_without_a_seed(self):
+        data = tf.data.Dataset.from_tensor_slices((X, Y))
+        compiled(self.wrap(mlp)).fit(data.shuffle(99).batch(8), shuffle=False, verbose=0)
+
+    def go_astray(self):
+        model = compiled(self.wrap(mlp))
+        (model.fit if self.index else model.evaluate)(X, Y, verbose=0)
+
+
+def dropout():
+    return parts.stack((64,), layers.Dropout(0.5))
+
+
+def plain(build):
+    return seeded(build)()

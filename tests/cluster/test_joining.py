@@ -1,0 +1,64 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import replicate
+from replicate.cluster import config, processes
+
+
+def tf_config(kind="worker", index=0, **cluster):
+    return json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}})
+
+
+@pytest.mark.parametrize("text", ["", "{}", tf_config(worker=["localhost:2222"])])
+def test_without_a_cluster_the_script_runs_alone(text, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", text)
+    worker = replicate.join_cluster()
+    assert (worker.index, worker.count) == (0, 1)
+
+
+def test_the_chief_comes_first():
+    workers = ["job-worker-0.ml.svc:2222", "job-worker-1.ml.svc:2222"]
+    found = config.parse(tf_config("worker", 1, worker=workers, chief=["job-chief-0.ml.svc:2222"]))
+    assert (found.addresses[0], found.index) == ("job-chief-0.ml.svc:2222", 2)
+    assert config.parse(tf_config("worker", 1, worker=workers)).index == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("{'cluster'", "not JSON"),
+        ("[]", '"cluster" and a "task"'),
+        (tf_config(worker="a:1"), "must be a list"),
+        (tf_config(worker=["a", "b:1"]), "host:port"),
+        (tf_config(worker=["a:1", "a:1"]), "same address"),
+        (tf_config(index=2, worker=["a:1", "b:1"]), "worker 2, is not one of"),
+        (tf_config(worker=["a:1"], ps=["b:1"]), r"remove the jobs \['ps'\]"),
+        (tf_config("chief", chief=["a:1", "b:1"]), "one chief"),
+    ],
+)
+def test_a_malformed_config_is_explained(text, problem, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", text)
+    with pytest.raises(ValueError, match=f"Malformed TF_CONFIG.*{problem}"):
+        replicate.join_cluster()
+
+
+@settings(derandomize=True, database=None)
+@given(st.integers(1, 16), st.integers(1, 16))
+def test_processes_share_out_the_gpus(count, sharers):
+    gpus = [str(i) for i in range(count)]
+    shares = [processes.share_of(gpus, i, sharers) for i in range(sharers)]
+    listed = [gpu for share in shares for gpu in share]
+    assert all(shares)
+    assert set(listed) == set(gpus)
+    assert len(listed) == max(count, sharers)
+
+
+def test_a_started_process_sees_its_own_gpus_and_grows_into_them(monkeypatch):
+    monkeypatch.setattr(processes, "visible_gpus", lambda: ["4", "5", "6", "7"])
+    started = processes.local_environments(2)
+    assert [own["CUDA_VISIBLE_DEVICES"] for own in started] == ["4,5", "6,7"]
+    assert {own["TF_FORCE_GPU_ALLOW_GROWTH"] for own in started} == {"true"}
+    assert [config.parse(own["TF_CONFIG"]).index for own in started] == [0, 1]

@@ -1,0 +1,140 @@
+"""Real worker processes, in a network that has loopback alone."""
+
+import functools
+import itertools
+import pickle
+import subprocess
+import sys
+
+import keras
+import pytest
+
+from benchmarks.loopback import can_isolate, isolated
+from tests.cluster import jobs
+from tests.models import CASES
+from tests.parts import X, mlp
+from tests.rig import ROOT, assert_close
+
+pytestmark = [
+    pytest.mark.xdist_group("cluster"),
+    pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`, to keep servers private"),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("cluster")
+
+
+@functools.cache
+def run(job, folder):
+    with (folder / f"{job}.err").open("w") as errors:
+        command = isolated(sys.executable, "tests/cluster/start.py", job, folder)
+        subprocess.run(command, cwd=ROOT, stderr=errors, check=True)
+
+
+def results(job, folder):
+    run(job, folder)
+    files = sorted(folder.glob(f"{job}-*.pickle"))
+    assert files, (folder / f"{job}.err").read_text()[-4000:]
+    return [pickle.loads(file.read_bytes()) for file in files]
+
+
+@pytest.fixture
+def both(folder):
+    """The two workers' results of a scenario. The job starts from the backup of one that died."""
+
+    def find(name):
+        results("dies", folder)
+        chief, worker = results("healthy", folder)
+        return chief[name], worker[name]
+
+    return find
+
+
+def assert_everywhere(want, got, tolerance=3e-5):
+    assert not isinstance(got[0], str), got[0]
+    assert_close(want, got[0], tolerance)
+    assert_close(*got, 0)
+
+
+@pytest.mark.parametrize("name", jobs.MODELS)
+def test_every_worker_gets_one_devices_result(name, both):
+    case = CASES[name]
+    assert_everywhere(case.exercise(jobs.plain(case.build)), both(name), case.tolerance)
+
+
+@pytest.mark.parametrize("scenario", jobs.SAME_AS_PLAIN)
+def test_other_ways_to_train(scenario, both):
+    assert_everywhere(scenario(jobs.plain), both(scenario.__name__))
+
+
+def test_micro_batches(both):
+    assert_everywhere(CASES["mlp"].exercise(jobs.plain(mlp)), both("micro"))
+
+
+def test_verify(both):
+    assert both("verify") == (True, True)
+
+
+def test_each_replica_draws_its_own_numbers(both):
+    chiefs, workers = both("dropout")
+    assert (chiefs == workers).all()
+    assert len({row.tobytes() for row in chiefs}) == 3
+
+
+@pytest.mark.parametrize("name", jobs.SHARDS)
+def test_shards_make_up_one_batch_and_lose_no_row(name, both):
+    batches = [a + b for a, b in itertools.zip_longest(*jobs.shard_rows(name), fillvalue=[])]
+    assert_everywhere(jobs.train_on(jobs.plain(mlp), batches), both(name))
+
+
+def test_a_shard_is_predicted_where_it_is(both):
+    want = jobs.plain(mlp).predict(X, verbose=0)
+    assert_close((want[0::2], want[1::2]), both("own_shard"))
+
+
+def test_only_the_chief_prints_and_writes(both, folder):
+    weights, _ = both("files")
+    written = {path.name for path in (folder / "files-0").iterdir()}
+    assert written == {"board", "checkpoint.keras", "log.csv", "saved.weights.h5"}
+    assert list((folder / "files-1").iterdir()) == []
+    assert "early stopping" in (folder / "healthy-0.out").read_text()
+    assert (folder / "healthy-1.out").read_text() == ""
+    loaded = keras.saving.load_model(folder / "files-0/checkpoint.keras")
+    assert_close(weights, loaded.get_weights(), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("other_batches", "different batches"),
+        ("other_models", "'units': 5"),
+        ("other_options", "'sync_batch_norm': True"),
+        ("other_calls", "out of step"),
+    ],
+)
+def test_workers_that_disagree_all_stop_and_say_why(name, cause, both):
+    for error in both(name):
+        assert cause in error
+
+
+@pytest.mark.parametrize("job", ["dies", "freezes"])
+def test_a_lost_peer_is_named_and_the_checkpoint_stays_whole(job, folder):
+    assert "ConnectionError: Lost worker 0 (127.0.0.1:2222)" in results(job, folder)[0]["error"]
+    assert int(keras.saving.load_model(folder / "last.keras").optimizer.iterations) == 6
+
+
+def test_backup_and_restore_resumes_the_job(both):
+    _, weights = jobs.four_epochs(jobs.plain(mlp))
+    assert_everywhere(([2, 3], weights), both("resumed"))
+
+
+def test_a_peer_that_never_starts_is_named():
+    config = (
+        '{"cluster": {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}, "task": {"type": "worker"}}'
+    )
+    code = "import replicate; replicate.join_cluster(timeout=1)"
+    command = isolated("env", f"TF_CONFIG={config}", sys.executable, "-c", code)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert "TimeoutError: After 1 s, no answer from worker 1 (127.0.0.1:2223)" in done.stderr

@@ -1,0 +1,23 @@
+"""One worker: run a job's scenarios, and keep what each returns or raises."""
+
+import importlib
+import pickle
+import sys
+import traceback
+from pathlib import Path
+
+import replicate
+
+name, folder, devices = sys.argv[1:]
+replicate.simulate_gpus(int(devices))
+index = replicate.join_cluster(timeout=15 if name == "freezes" else 60).index
+jobs = importlib.import_module("tests.cluster.jobs")  # this starts TensorFlow
+
+found = {}
+for key, scenario in getattr(jobs.Job(Path(folder), index), name)():
+    try:
+        found[key] = scenario()
+    except Exception as error:
+        traceback.print_exc()
+        found[key] = f"{type(error).__name__}: {error}"
+    Path(folder, f"{name}-{index}.pickle").write_bytes(pickle.dumps(found))
