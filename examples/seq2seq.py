@@ -1,4 +1,7 @@
-"""Train an encoder and a decoder to spell the words of Python's help text backwards."""
+"""Train an encoder and a decoder to spell the words of Python's help text backwards.
+
+As two workers: python -m replicate.launch --workers 2 examples/seq2seq.py
+"""
 
 import re
 from pydoc_data.topics import topics
@@ -43,6 +46,7 @@ def translate(template: keras.Model, words: list[str]) -> list[str]:
 
 def main() -> None:
     arguments = start(__doc__, "seq2seq", epochs=40)
+    worker = replicate.join_cluster()  # does nothing without TF_CONFIG
     keras.utils.set_random_seed(0)
     words = sorted(set(re.findall(rf"\b[a-z]{{2,{LONGEST}}}\b", " ".join(topics.values()).lower())))
     held_out, words = words[::20], [word for i, word in enumerate(words) if i % 20]
@@ -58,6 +62,8 @@ def main() -> None:
         callbacks=[keras.callbacks.ModelCheckpoint(arguments.output / "seq2seq.keras")],
     )
 
+    if worker.index:
+        return
     pairs = list(zip(held_out, translate(model.template, held_out), strict=True))
     print(*(f"{word} -> {answer}" for word, answer in pairs[:5]), sep="\n")
     print(f"Held-out words right: {np.mean([a == word[::-1] for word, a in pairs]):.0%}")

@@ -8,6 +8,10 @@ import pytest
 from tests.models import CASES
 from tests.rig import HOST, assert_close, devices_of, our_warnings, parallelize, seeded
 
+RECOMPUTED = set(
+    "assigning_layer masked_loss own_steps regularized stateful_lstm synchronized transformer "
+    "whole_batch_loss".split()
+)
 every_model = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES]
 )
@@ -61,3 +65,15 @@ def test_replicas_leave_the_template_as_it_was(name):
     before = description(template)
     assert len(parallelize(template).replicas) == 4
     assert description(template) == before
+
+
+@every_model
+def test_results_with_stages_and_micro_batches(name):
+    case = CASES[name]
+    options = {"stages": 2} if case.has_graph else {}
+    options["recompute"] = name in RECOMPUTED
+    with our_warnings() as warned:
+        count = 4 if name in ("mlp", "synchronized") else 2
+        parallel = parallelize(seeded(case.build), count, micro_batches=2, **options)
+        assert_close(on_one_device(name), case.exercise(parallel), case.tolerance)
+    assert warned == []

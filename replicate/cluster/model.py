@@ -42,7 +42,7 @@ class ClusterModel(private.SeesItsData, ParallelModel):
         if self._sharded:
             raise ValueError(
                 "With `join_cluster(sharded=True)` a direct call cannot see the whole batch. Use "
-                "`fit`, `predict` or the `*_on_batch` methods, with your own `train_step` if need be."
+                "`fit`, `predict` or the `*_on_batch` methods, or your own `train_step`."
             )
         batches.assert_same(self._link, inputs)
         return super().call(inputs, *args, **kwargs)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from replicate import private
 from replicate.devices import Layout
+from replicate.graph import kinds
 from replicate.graph.plan import Piece, Plan
 from replicate.graph.program import Slot, slots_in
 from replicate.runtime import batch_norm
@@ -54,6 +55,7 @@ class Run:
         self._whole: dict[Slot, Any] = {}
         self._parts: dict[Slot, list[Any]] = {}
         self._shared: dict[int, tuple[Any, Any]] = {}
+        self._delivered: dict[tuple[int, str], tuple[Any, Any]] = {}
         self._penalties: list[tuple[Any, Any]] = []
 
     def outputs(self, inputs: list[Any], *, logits: bool = True) -> Any:
@@ -139,10 +141,32 @@ class Run:
             replica = i // self._layout.micro_batches
             device = self._layout.replicas[replica][piece.stage or 0]
             place = Place(device, label(replica, device), self._layout.micro_batches > 1)
+            if place.queued or self._scheduler.recompute:
+                feed = self._deliver(job, feed, Place(device, place.label))
             tasks.append(Task(feed, place, replica, stream))
         if piece.synchronized:
             self._synchronize(piece, tasks)
         return tasks
+
+    def _deliver(self, job: Job, feed: Feed, place: Place) -> Feed:
+        """Copy to the device once. Each call of a trace would fetch its arguments anew."""
+
+        def local(tensor: Any) -> Any:
+            key = id(tensor), place.device
+            if isinstance(tensor, tf.Tensor) and key not in self._delivered:
+                with tf.device(place.device), tf.name_scope(place.label):
+                    copy = tf.identity(tensor)
+                self._delivered[key] = tensor, copy
+                self._tape.record(Work(place, self._tape.watched_in(tensor), [copy], list))
+            return self._delivered.get(key, (tensor, tensor))[1]
+
+        self._tape.next_turn()
+        tables = {id(w) for t in filter(kinds.belongs_on_host, job.piece.layers) for w in t.weights}
+        pairs = zip(job.variables, feed.weights, strict=True)
+        feed = feed._replace(weights=[w if id(v) in tables else local(w) for v, w in pairs])
+        if job.piece.visits_host:
+            return feed
+        return feed._replace(values=map_tensors(local, feed.values))
 
     def _synchronize(self, piece: Piece, tasks: list[Task]) -> None:
         """Give the batch norm that starts the piece the whole batch's statistics."""

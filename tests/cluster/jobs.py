@@ -19,7 +19,7 @@ MODELS = (
     "mlp dict_io masked_loss transformer stateful_lstm regularized saturated_softmax "
     "whole_batch_loss own_steps synchronized assigning_layer strings ragged sparse"
 ).split()
-SHARDS = {"uneven": ([4, 4, 4, 4], [6, 1]), "as_the_devices": ([6, 6], [3, 3])}
+SHARDS = {"uneven": ([4, 4, 4, 3], [6, 1]), "as_the_devices": ([6, 6], [3, 3])}
 
 
 def compiled(model):

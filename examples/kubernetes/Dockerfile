@@ -1,0 +1,9 @@
+# Not built, and not run on Kubernetes. From the repository's root:
+#   docker build -f examples/kubernetes/Dockerfile -t keras-replicate-seq2seq .
+FROM python:3.11-slim
+WORKDIR /app
+COPY setup.cfg setup.py README.md LICENSE ./
+COPY replicate replicate
+RUN pip install --no-cache-dir ".[cuda]"
+COPY examples examples
+ENTRYPOINT ["python", "examples/seq2seq.py"]

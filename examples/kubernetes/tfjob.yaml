@@ -1,0 +1,61 @@
+# Not run on Kubernetes. It needs Kubeflow's training operator (v1), the image from the
+# Dockerfile beside it, and a volume claim named seq2seq-output.
+apiVersion: kubeflow.org/v1
+kind: TFJob
+metadata:
+  name: seq2seq
+spec:
+  runPolicy:
+    backoffLimit: 6
+  tfReplicaSpecs:
+    Chief:
+      replicas: 1
+      restartPolicy: OnFailure
+      template:
+        metadata:
+          annotations:
+            sidecar.istio.io/inject: "false"
+        spec:
+          containers:
+            - name: tensorflow
+              image: keras-replicate-seq2seq
+              args: [--output, /output]
+              resources:
+                limits:
+                  nvidia.com/gpu: 2
+              volumeMounts:
+                - name: output
+                  mountPath: /output
+          volumes:
+            - name: output
+              persistentVolumeClaim:
+                claimName: seq2seq-output
+    Worker:
+      replicas: 1
+      restartPolicy: OnFailure
+      template:
+        metadata:
+          annotations:
+            sidecar.istio.io/inject: "false"
+        spec:
+          containers:
+            - name: tensorflow
+              image: keras-replicate-seq2seq
+              resources:
+                limits:
+                  nvidia.com/gpu: 2
+---
+# TensorFlow's servers have no authentication, so only the job's own pods may reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: seq2seq
+spec:
+  podSelector:
+    matchLabels:
+      training.kubeflow.org/job-name: seq2seq
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              training.kubeflow.org/job-name: seq2seq

@@ -1,0 +1,168 @@
+"""Stages, micro-batches and recomputation. `test_conformance` has their results, model by model."""
+
+import itertools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers
+
+import replicate
+from benchmarks.busy import Busy
+from benchmarks.profile import profile
+from replicate.graph import stages
+from tests import parts
+from tests.models import Case
+from tests.parts import X, Y, around, mlp, stack
+from tests.rig import DEVICES, assert_close, on, ops_by_device, pair, parallelize
+
+
+def summary_of(model):
+    lines = []
+    model.summary(print_fn=lines.append)
+    return lines[-1]
+
+
+def deep(*widths):
+    return stack((8,), *(layers.Dense(n, "tanh", name=f"d{i}") for i, n in enumerate(widths)))
+
+
+def crossing():
+    """A skip, a mask, an RNN's state and a shared layer all cross the cuts, inside a backbone."""
+    tokens, shared = keras.Input((6,), dtype="int32"), layers.Dense(4, "tanh")
+    first = shared(layers.Embedding(9, 4, mask_zero=True)(tokens))
+    steps, state = layers.SimpleRNN(4, return_sequences=True, return_state=True, name="a")(first)
+    last = layers.SimpleRNN(4, name="c")(layers.Dense(4, name="b")(steps) + first, [state])
+    backbone = keras.Model(tokens, shared(last), name="backbone")
+    return stack((6,), backbone, layers.Dense(3), dtype="int32")
+
+
+def test_everything_crosses_cuts():
+    case = Case(crossing, parts.padded(9, 6))
+    plain, parallel = map(case.compile, pair(crossing, 3, stages=["a", "backbone/b"]))
+    assert_close(plain.train_on_batch(case.x, Y), parallel.train_on_batch(case.x, Y))
+    assert_close(plain.get_weights(), parallel.get_weights())
+
+
+def test_each_stage_runs_on_its_device_in_each_replica():
+    parallel = parallelize(lambda: deep(8, 8, 8, 3), 4, stages=["d0"])
+    parallel.compile("sgd", "mse", jit_compile=False)
+    counts = ops_by_device(lambda: parallel.train_on_batch(X, Y), "MatMul")
+    assert len(parallel.replicas) == 2
+    assert [counts[device] for device in DEVICES[:4]] == [2, 9, 2, 9]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_stages_overlap_and_a_device_runs_one_piece_at_a_time(recompute):
+    def model_fn():
+        return around(Busy(0.03, name="cut"), layers.Dense(4), Busy(0.03))
+
+    parallel = parallelize(model_fn, 2, stages=["cut"], micro_batches=4, recompute=recompute)
+    parallel.compile("sgd", "mse")
+    Busy.peak.clear()
+    for _ in range(2):
+        parallel.train_on_batch(X[:20], Y[:20])
+    assert Busy.peak == {"forward": 2, "backward": 2}
+    assert int(parallel.optimizer.iterations) == 2
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_device_gets_its_own_weights_once_and_sends_one_gradient(recompute):
+    options = {"stages": ["d1"], "micro_batches": 4, "recompute": recompute}
+    parallel = parallelize(lambda: deep(200, 200, 100, 3), 2, **options)
+    parallel.compile("sgd", "mse")
+    parallel.train_on_batch(X[:4], Y[:4])
+    found = profile(parallel, (X[:4], Y[:4]))
+    own = [4 * sum(layer.count_params() for layer in parallel.layers[i : i + 2]) for i in (0, 2)]
+    assert [found.received[device] for device in DEVICES[:2]] == pytest.approx(own, rel=0.06)
+    assert found.moved == pytest.approx(2 * sum(own), rel=0.03)
+
+
+def test_recomputing_repeats_the_dropout_masks_and_advances_state_once():
+    def model_fn():
+        return around(layers.Dropout(0.5), layers.BatchNormalization(), layers.Dense(6, "tanh"))
+
+    def trained(recompute):
+        parallel = pair(model_fn, 2, stages=2, micro_batches=2, recompute=recompute)[1]
+        parallel.compile("sgd", "mse")
+        losses = [parallel.train_on_batch(X, Y) for _ in range(2)]
+        return losses, [variable.numpy() for variable in parallel.variables]
+
+    assert_close(trained(False), trained(True))
+
+
+def test_batch_norm_treats_a_micro_batch_as_a_replica():
+    def trained(count, **options):
+        parallel = pair(parts.normalized, count, **options)[1]
+        parallel.compile("sgd", "mse")
+        return parallel.train_on_batch(X, Y), parallel.get_weights()
+
+    assert_close(trained(3), trained(1, micro_batches=3))
+
+
+def test_what_cannot_be_recomputed_exactly_is_refused():
+    noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), name="noise")
+    parallel = parallelize(around(noise), 1, recompute=True)
+    parallel.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"'noise'.*RandomStandardNormal.*recompute=False"):
+        parallel.train_on_batch(X, Y)
+
+
+def test_checkpoints_and_verify(tmp_path):
+    parallel = parallelize(mlp, 2, stages=2, micro_batches=2, recompute=True)
+    parallel.compile("adam", "mse")
+    parallel.train_on_batch(X, Y)
+    parallel.save(tmp_path / "model.keras")
+    resumed = replicate.load_model(tmp_path / "model.keras", **on(3), stages=3)
+    assert replicate.verify(parallel, X, Y).ok
+    assert_close(parallel.train_on_batch(X, Y), resumed.train_on_batch(X, Y))
+    assert_close(parallel.get_weights(), resumed.get_weights())
+
+
+def test_the_automatic_cut_balances_work():
+    footer = summary_of(parallelize(deep(256, 256, 256, 16, 16, 16, 3), 2, stages=2))
+    assert f"Stage 0 on {DEVICES[0]}: 2 layers, d0 to d1; 266.00 KB of weights; 1.00 KB a row" in footer
+    assert f"Stage 1 on {DEVICES[1]}: 5 layers, d2 to d6" in footer
+
+
+def test_the_summary_ends_with_devices_rows_and_bytes():
+    footer = summary_of(parallelize(deep(256), 3, batch_size=32))
+    assert f"Replica 2 on {DEVICES[2]}: 10 of 32 rows" in footer
+    assert "27.00 KB of weights out, 27.00 KB of gradients back" in footer
+
+
+def test_of_two_balanced_cuts_the_narrower_wins():
+    assert stages.balance([10, 0.1, 0.1, 10], [0, 9, 1, 9], 2) == [2]
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.integers(0, 50), min_size=4, max_size=9), st.integers(2, 4))
+def test_no_division_is_much_lighter_than_the_chosen_one(loads, count):
+    def heaviest(ends):
+        return max(map(sum, np.split(np.array(loads), ends)))
+
+    ends = stages.balance(loads, list(range(len(loads))), count)
+    every = list(itertools.combinations(range(1, len(loads)), count - 1))
+    assert tuple(ends) in every
+    assert heaviest(ends) <= 1.04 * min(map(heaviest, every))
+
+
+@pytest.mark.parametrize(
+    ("build", "count", "options", "message"),
+    [
+        (mlp, 3, {"stages": 2}, "3 devices for 2 stages"),
+        (crossing, 2, {"stages": ["backbon"]}, "nearest is 'backbone'"),
+        (lambda: deep(4, 3), 2, {"stages": ["d1"]}, "after 'd1' leaves a stage empty"),
+        (lambda: deep(4, 4, 3), 3, {"stages": ["d0", "d0"]}, "leaves a stage empty"),
+        (mlp, 4, {"stages": 4}, "has 3 layers"),
+        (parts.Subclassed, 2, {"stages": 2}, "no graph to cut"),
+        (mlp, 2, {"stages": "d0"}, "list of layer names"),
+        (mlp, 2, {"micro_batches": 0}, "positive integer"),
+    ],
+)
+def test_bad_arguments(build, count, options, message):
+    with pytest.raises(ValueError, match=message):
+        parallelize(build, count, **options)
