@@ -89,7 +89,11 @@ def _run_traced(model: keras.Model, batch: Any) -> tuple[Any, collections.Counte
         else (inner.name, None, outer)
         for outer, inner in step.graph.captures
     ]
-    keys = [make().numpy() for make in step.graph.deferred_external_captures]
+    keys = [
+        key.numpy()
+        for make in step.graph.deferred_external_captures
+        for key in tf.nest.flatten(make())
+    ]
     held: collections.Counter = collections.Counter()
     with tf.Graph().as_default():
         inputs, values = {}, {}
@@ -101,7 +105,9 @@ def _run_traced(model: keras.Model, batch: Any) -> tuple[Any, collections.Counte
             values[initial] = value.numpy()
             held[short_name(device or HOST)] += values[initial].nbytes
         # The keys of MirroredStrategy's collectives.
-        for key, value in zip(step.graph.deferred_internal_captures, keys, strict=True):
+        for key, value in zip(
+            tf.nest.flatten(step.graph.deferred_internal_captures), keys, strict=True
+        ):
             inputs[key.name] = tf.constant(value)
         ends = [op.name for op in step.graph.control_outputs] + [t.op.name for t in step.outputs]
         ends = tf.import_graph_def(step.graph.as_graph_def(), inputs, ends, name="step")

@@ -124,7 +124,10 @@ def test_checkpoints_and_verify(tmp_path):
 
 def test_the_automatic_cut_balances_work():
     footer = summary_of(parallelize(deep(256, 256, 256, 16, 16, 16, 3), 2, stages=2))
-    assert f"Stage 0 on {DEVICES[0]}: 2 layers, d0 to d1; 266.00 KB of weights; 1.00 KB a row" in footer
+    assert (
+        f"Stage 0 on {DEVICES[0]}: 2 layers, d0 to d1; 266.00 KB of weights; 1.00 KB a row"
+        in footer
+    )
     assert f"Stage 1 on {DEVICES[1]}: 5 layers, d2 to d6" in footer
 
 

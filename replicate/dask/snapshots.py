@@ -35,7 +35,7 @@ _newest: list[Loaded] = []
 class Snapshot:
     key: str
     archive: bytes = dataclasses.field(repr=False)
-    custom_objects: bytes = dataclasses.field(repr=False)
+    custom_objects: dict[str, Any] = dataclasses.field(repr=False)
     held: Loaded | None = None
 
     @classmethod
@@ -44,15 +44,17 @@ class Snapshot:
         with tempfile.TemporaryDirectory() as folder, overridden(model, **uncompiled):
             model.save(Path(folder, "model.keras"))
             archive = Path(folder, "model.keras").read_bytes()
-            custom_objects = cloudpickle.dumps(_custom_objects(model))
-        digest = hashlib.sha256(custom_objects)
+            custom_objects = _custom_objects(model)
+        digest = hashlib.sha256()
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
             for name in sorted(set(files.namelist()) - {"metadata.json"}):  # it has the time
                 digest.update(files.read(name))
-        return cls(key or digest.hexdigest(), archive, custom_objects)
+        # A notebook may define a class again, under the same name.
+        code = hash(frozenset(map(id, custom_objects.values())))
+        return cls(f"{key or digest.hexdigest()}{code:x}", archive, custom_objects)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Snapshot, (self.key, self.archive, self.custom_objects)
+        return _restore, (self.key, self.archive, cloudpickle.dumps(self.custom_objects))
 
     def __sizeof__(self) -> int:
         return len(self.archive)
@@ -62,8 +64,7 @@ class Snapshot:
             path = Path(folder, "model.keras")
             path.write_bytes(self.archive)
             # These bytes came from a live model of the user's, never straight from a file.
-            objects = cloudpickle.loads(self.custom_objects)
-            return keras.saving.load_model(path, objects, safe_mode=False)
+            return keras.saving.load_model(path, self.custom_objects, safe_mode=False)
 
     def shared(self) -> Loaded:
         """This process's one copy."""
@@ -75,6 +76,10 @@ class Snapshot:
                 self.held = _loaded[self.key] = Loaded(self.load())
             _newest[:] = [self.held]
             return self.held
+
+
+def _restore(key: str, archive: bytes, custom_objects: bytes) -> Snapshot:
+    return Snapshot(key, archive, cloudpickle.loads(custom_objects))
 
 
 def _custom_objects(model: keras.Model) -> dict[str, Any]:

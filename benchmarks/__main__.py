@@ -1,0 +1,43 @@
+"""Run the benchmark's suites, on real GPUs if there are two or more, else on logical devices."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+import tensorflow as tf
+
+import replicate
+from benchmarks.report import Bench
+from replicate.devices import choose
+
+SUITES = "steps examples traffic waiting startup stages cluster streaming compatibility".split()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {SUITES}; default: all")
+    parser.add_argument("--devices", type=int, nargs="+", default=[1, 2, 4, 8])
+    parser.add_argument("--models", nargs="+", default=[], help="default: all")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each peer takes")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
+    given = parser.parse_args()
+    if unknown := set(given.suites) - set(SUITES):
+        parser.error(f"Expected suites among {SUITES}. Received: {sorted(unknown)}")
+    tf.get_logger().setLevel("ERROR")
+    gpus = tf.config.list_physical_devices("GPU")
+    for gpu in gpus:
+        tf.config.experimental.set_memory_growth(gpu, True)
+    if len(gpus) < 2:
+        tf.config.set_visible_devices([], "GPU")
+        replicate.simulate_gpus(max(8, *given.devices))
+    devices = choose(None, None)
+    counts = [count for count in given.devices if count <= len(devices)]
+    given.output.mkdir(parents=True, exist_ok=True)
+    for name in given.suites or SUITES:
+        bench = Bench(devices, counts, given.models, given.rounds, given.output / name)
+        bench.say(f"## {name}, on {'GPUs' if len(gpus) > 1 else 'logical CPU devices'}")
+        importlib.import_module(f"benchmarks.suites.{name}").run(bench)
+
+
+if __name__ == "__main__":
+    main()
