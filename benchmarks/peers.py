@@ -1,6 +1,7 @@
 """The ways to train one model on several devices."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 import replicate
 
 HOST = "CPU:0"
+_KEY_BASES = itertools.count(0, 100)
 Build = Callable[[], keras.Model]
 
 
@@ -46,7 +48,10 @@ def one_device(build: Build, devices: list[str]) -> Iterator[keras.Model]:
 
 @contextlib.contextmanager
 def mirrored(build: Build, devices: list[str]) -> Iterator[keras.Model]:
-    with tf.distribute.MirroredStrategy(devices).scope():
+    class Mirrored(tf.distribute.MirroredStrategy):
+        _collective_key_base = next(_KEY_BASES)  # two in one process would clash otherwise
+
+    with Mirrored(devices).scope():
         yield build()
 
 
