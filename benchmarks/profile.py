@@ -35,9 +35,9 @@ class Profile:
         return max((size for device, size in self.peak.items() if device != HOST), default=0)
 
 
-def profile(model: keras.Model, batch: Any) -> Profile:
+def profile(model: keras.Model, batch: Any, host: str = HOST) -> Profile:
     """The model must have trained a step, so that its optimizer is built."""
-    metadata, held = _run_traced(model, batch)
+    metadata, held = _run_traced(model, batch, host)
     devices = [stats for stats in metadata.step_stats.dev_stats if stats.device.startswith("/job")]
     sizes: collections.Counter = collections.Counter()
     for node in (node for stats in devices for node in stats.node_stats):
@@ -74,7 +74,7 @@ def _size(description: Any) -> int:
     return elements * tf.as_dtype(description.dtype).size
 
 
-def _run_traced(model: keras.Model, batch: Any) -> tuple[Any, collections.Counter]:
+def _run_traced(model: keras.Model, batch: Any, host: str) -> tuple[Any, collections.Counter]:
     strategy = model.distribute_strategy
     data = next(iter(strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensors(batch))))
 
@@ -98,12 +98,12 @@ def _run_traced(model: keras.Model, batch: Any) -> tuple[Any, collections.Counte
     with tf.Graph().as_default():
         inputs, values = {}, {}
         for name, device, value in captured:
-            with tf.device(device or HOST):
+            with tf.device(device or host):
                 initial = v1.placeholder(value.dtype, value.shape)
                 variable = tf.Variable(initial)
                 inputs[name] = variable.handle if device else variable.read_value()
             values[initial] = value.numpy()
-            held[short_name(device or HOST)] += values[initial].nbytes
+            held[short_name(device or host)] += values[initial].nbytes
         # The keys of MirroredStrategy's collectives.
         for key, value in zip(
             tf.nest.flatten(step.graph.deferred_internal_captures), keys, strict=True

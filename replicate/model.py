@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 import re
@@ -86,7 +87,8 @@ class ParallelModel(private.SavedAsTemplate, keras.Model):
         return f"<ParallelModel name={self.name}, devices={self._engine.layout.devices}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.template, self._engine.options, self._jit_request)
+        options = dataclasses.asdict(self._engine.options)
+        return _restore, (self.template, options, self._jit_request)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModel":
         restore, (template, *settings) = self.__reduce__()
@@ -259,10 +261,12 @@ class ParallelModel(private.SavedAsTemplate, keras.Model):
                 old_weights.load(self.template, nested, kwargs.get("by_name", False), skip_mismatch)
 
 
-def _restore(template: keras.Model, options: Options, jit_compile: bool | str) -> ParallelModel:
-    for device in (options.layout.host, *options.layout.devices):
+def _restore(template: keras.Model, saved: dict[str, Any], jit_compile: bool | str) -> Any:
+    """Users' pickles name this function, and hold nothing else of ours: keep it as it is."""
+    layout = devices.Layout(**saved["layout"])
+    for device in (layout.host, *layout.devices):
         devices.find(device)
-    parallel = ParallelModel(template, options, Peers())
+    parallel = ParallelModel(template, Options(**{**saved, "layout": layout}), Peers())
     parallel.jit_compile = jit_compile
     return parallel
 

@@ -40,7 +40,8 @@ def load(template: keras.Model, saved: Saved, by_name: bool, skip_mismatch: bool
         groups = [(layer, [a for name, a in saved if name == layer.name]) for layer in layers]
     else:
         groups = [(template, [array for _, array in saved])]
-    pairs, problems = [], []
+    pairs: list[tuple[Any, Any]] = []
+    problems = []
     for layer, arrays in groups:
         weights = layer.trainable_weights + layer.non_trainable_weights
         expected, found = ([tuple(w.shape) for w in own] for own in (weights, arrays))

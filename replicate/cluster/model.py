@@ -54,10 +54,11 @@ class ClusterModel(private.SeesItsData, ParallelModel):
         return self._together(super().evaluate, args, kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._together((self._alone or super()).predict, args, kwargs)
+        predict = self._alone.predict if self._alone else super().predict
+        return self._together(predict, args, kwargs)
 
     def predict_on_batch(self, x: Any) -> Any:
-        return (self._alone or super()).predict_on_batch(x)
+        return self._alone.predict_on_batch(x) if self._alone else super().predict_on_batch(x)
 
     def _together(self, method: Callable[..., Any], args: Any, kwargs: Any, *last: Any) -> Any:
         """Run Keras's method from the chief's state, leaving output and files to the chief."""
