@@ -28,6 +28,7 @@ from tensorflow.python.eager import context, record
 from tensorflow.python.eager import tape as tape_stack
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops import control_flow_v2_func_graphs as control_flow_graphs
+from tensorflow.python.ops import gradients_util
 
 from replicate.overrides import overridden
 
@@ -316,6 +317,12 @@ stop_recording: Callable[[], Scope] = record.stop_recording
 def is_recorded(tensors: Sequence[Any]) -> bool:
     """Whether an open gradient tape watches any of these."""
     return record.should_record_backprop(list(tensors))
+
+
+def is_differentiated_once(tensors: Sequence[Any]) -> bool:
+    """Whether exactly one tape watches any of these, and it is not persistent."""
+    found = gradients_util.PossibleTapeGradientTypes(list(tensors))
+    return found == gradients_util.POSSIBLE_GRADIENT_TYPES_FIRST_ORDER
 
 
 def record_operation(outputs: list[Any], inputs: list[Any], backward: Callable[..., Any]) -> None:

@@ -12,12 +12,27 @@ from tests.rig import HOST, parallelize
 layers = keras.layers
 
 
+def custom_loss(y, outputs):
+    return keras.losses.sparse_categorical_crossentropy(y, outputs)
+
+
 def dense(frozen=False):
     return classifier((64,), layers.Dense(256, "relu", trainable=not frozen), layers.Dense(64))
 
 
 def words():
     return classifier((32,), layers.Embedding(5000, 8), classes=500, dtype="int32")
+
+
+def recurrent():
+    body = layers.Embedding(5000, 8, mask_zero=True), layers.Bidirectional(layers.GRU(64))
+    return classifier((8,), *body, dtype="int32")
+
+
+def given_state():
+    steps, state = keras.Input((8, 4)), keras.Input((64,))
+    last = layers.SimpleRNN(64)(steps, initial_state=state)
+    return keras.Model((steps, state), layers.Dense(5, "softmax")(last))
 
 
 def profiled(build, loss="sparse_categorical_crossentropy", jit_compile=False, **options):
@@ -36,8 +51,10 @@ def profiled(build, loss="sparse_categorical_crossentropy", jit_compile=False, *
         (dense, {"micro_batches": 4}),
         (lambda: dense(frozen=True), {}),
         (words, {}),
+        (recurrent, {}),
+        (recurrent, {"loss": custom_loss}),
+        (given_state, {}),
     ],
-    ids=["dense", "compiled", "micro-batches", "frozen", "embedding and large outputs"],
 )
 def test_bytes_are_near_the_least_possible(build, options):
     found, least = profiled(build, **options)
@@ -45,10 +62,7 @@ def test_bytes_are_near_the_least_possible(build, options):
 
 
 def test_a_custom_loss_brings_the_outputs_to_the_host():
-    def loss(y, outputs):
-        return keras.losses.sparse_categorical_crossentropy(y, outputs)
-
-    found, least = profiled(words, loss)
+    found, least = profiled(words, custom_loss)
     assert found.moved > least + 32 * 32 * 500 * 4
 
 

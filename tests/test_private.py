@@ -184,6 +184,14 @@ def test_an_operation_can_be_put_on_a_tape():
     assert tape.gradient(y, x) == 5
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_tapes_say_how_often_they_may_differentiate(persistent):
+    x = tf.constant(1.0)
+    with tf.GradientTape(persistent) as tape:
+        tape.watch(x)
+        assert private.is_differentiated_once([x]) != persistent
+
+
 def test_a_closed_tape_can_record_again():
     x = tf.constant(3.0)
     with tf.GradientTape(persistent=True) as tape:

@@ -20,7 +20,7 @@ def least_bytes(model: keras.Model, batch: Any, count: int) -> int:
             total += 2 * 4 * x.size * layer.output_dim
         else:
             total += count * 4 * sum(math.prod(w.shape) * (1 + w.trainable) for w in layer.weights)
-    return total + (0 if x.dtype.kind == "i" else x.nbytes)
+    return total + sum(rows.nbytes for rows in keras.tree.flatten(x) if rows.dtype.kind == "f")
 
 
 def run(bench: Bench) -> None:

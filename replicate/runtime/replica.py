@@ -1,6 +1,7 @@
 """Run one piece on one slice, as a function of tensors that changes nothing."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -18,7 +19,7 @@ from replicate.runtime.merging import Rule
 from replicate.runtime.probe import Probe
 from replicate.runtime.row_loss import RowLoss
 from replicate.runtime.scope import RowState, SliceScope, current_graph
-from replicate.runtime.values import pack, unpack
+from replicate.runtime.values import map_tensors, pack, unpack
 
 
 class Feed(NamedTuple):
@@ -110,8 +111,22 @@ class Job:
         self._mode = repr(arguments), self.autocast, trainable
         self.key = piece, logits, loss, self._mode
 
+    def copied(self, feed: Feed, copy: Callable[[Any], Any]) -> Feed:
+        """With `copy` applied to what the device is sure to need: nothing that the host reads."""
+        hosted = filter(kinds.belongs_on_host, self.piece.layers)
+        tables = {id(weight) for layer in hosted for weight in layer.weights}
+        pairs = zip(self.variables, feed.weights, strict=True)
+        return feed._replace(
+            weights=[w if id(v) in tables else copy(w) for v, w in pairs],
+            values=feed.values if self.piece.visits_host else map_tensors(copy, feed.values),
+            states=map_tensors(copy, feed.states),
+        )
+
     def evaluate(self, feed: Feed, device: str, replica: int | None) -> tuple[Result, Effects]:
         """With no `replica`, the template's own layers run, for a trace that all can share."""
+        if self.piece.stage is not None and not tf.executing_eagerly():
+            # TensorFlow feeds a loop from the device that made a tensor, anew on every turn.
+            feed = self.copied(feed, tf.identity)
         values = dict(zip(self.piece.inputs, unpack(feed.values), strict=True))
         states = {id(v): RowState(rows) for v, rows in zip(self.states, feed.states, strict=True)}
         scope = SliceScope(self.variables, feed.weights, feed.stream)

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from replicate import private
 from replicate.devices import Layout
-from replicate.graph import kinds
 from replicate.graph.plan import Piece, Plan
 from replicate.graph.program import Slot, slots_in
 from replicate.runtime import batch_norm
@@ -161,12 +160,7 @@ class Run:
             return self._delivered.get(key, (tensor, tensor))[1]
 
         self._tape.next_turn()
-        tables = {id(w) for t in filter(kinds.belongs_on_host, job.piece.layers) for w in t.weights}
-        pairs = zip(job.variables, feed.weights, strict=True)
-        feed = feed._replace(weights=[w if id(v) in tables else local(w) for v, w in pairs])
-        if job.piece.visits_host:
-            return feed
-        return feed._replace(values=map_tensors(local, feed.values))
+        return job.copied(feed, local)
 
     def _synchronize(self, piece: Piece, tasks: list[Task]) -> None:
         """Give the batch norm that starts the piece the whole batch's statistics."""

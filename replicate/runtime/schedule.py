@@ -91,7 +91,8 @@ class Scheduler:
             return result
 
         adjust = functools.partial(_mark_shared_rows, job, task.feed)
-        return self.tape.run(task.place, forward, task.feed, adjust), effects[0]
+        has_weights = bool(self.tape.watched_in(task.feed.weights))
+        return self.tape.run(task.place, forward, task.feed, adjust, has_weights), effects[0]
 
     def _traced(self, job: Job, task: Task) -> tuple[Result, Effects]:
         traced = self._forward(job, task)

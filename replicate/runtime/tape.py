@@ -45,7 +45,7 @@ class Work:
     inputs: list[Any]
     outputs: list[Any]
     backward: Callable[[Gradients], Gradients]
-    tape: tf.GradientTape | None = None  # the tape that `backward` reads, if any
+    tape: tf.GradientTape | None = None  # the persistent tape that `backward` reads, if any
     # Works of one turn are independent, and go backward in the order they went forward.
     turn: int = 0
 
@@ -101,10 +101,14 @@ class PlacedTape:
         function: Callable[[], Any],
         inputs: Any,
         adjust: Callable[[list[Any], Gradients], Gradients] = lambda _, gradients: gradients,
+        has_weights: bool = False,
     ) -> Any:
         """Run `function`, which computes from `inputs`, under a tape of its own."""
         sources = self.watched_in(inputs)
-        with place.entered(self.last_on) as done, tf.GradientTape(persistent=True) as tape:
+        # A persistent tape sends a loop's activations through the default device. Once weights
+        # have been read, all the caller's tapes have shown whether they need one.
+        once = has_weights and self._is_differentiated_once()
+        with place.entered(self.last_on) as done, tf.GradientTape(persistent=not once) as tape:
             tape.watch(sources)
             result = function()
             done.append(result)
@@ -114,14 +118,22 @@ class PlacedTape:
                 with tf.device(self.host.device):
                     self._add_source(variable.read_value(), variable)
             sources.append(variable)
+            if once and not self._is_differentiated_once():
+                raise ValueError(
+                    f"A second tape watches '{variable.name}', a raw `tf.Variable`, and none of "
+                    "the model's weights or inputs. Create the variable with `add_weight`."
+                )
         given = set(map(id, tensors_in(inputs)))
         outputs = [tensor for tensor in differentiable(result) if id(tensor) not in given]
 
         def backward(seeds: Gradients) -> Gradients:
             return adjust(sources, gradients_from(tape, outputs, sources, seeds))
 
-        self.record(Work(place, sources, outputs, backward, tape))
+        self.record(Work(place, sources, outputs, backward, None if once else tape))
         return result
+
+    def _is_differentiated_once(self) -> bool:
+        return private.is_differentiated_once([outer for outer, _ in self._sources])
 
     def on_host(self, function: Callable[[], Any], inputs: Any) -> Any:
         self.next_turn()

@@ -62,7 +62,15 @@ class Traced:
 
     def _run_compiled(self, tensors: list[Any]) -> Any:
         # Inputs that it never reads would still be copied to the device.
-        used = [bool(placeholder.consumers()) for placeholder in self._concrete.inputs]
+        outputs = {tensor.op for tensor in self._concrete.outputs}
+
+        def is_read(tensor: Any) -> bool:
+            return any(
+                op in outputs or op.type != "Identity" or is_read(op.outputs[0])
+                for op in tensor.consumers()
+            )
+
+        used = list(map(is_read, self._concrete.inputs))
         blanks = [(t.shape, t.dtype) for t in self._concrete.inputs[: len(tensors)]]
         concrete = self._concrete
 
