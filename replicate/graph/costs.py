@@ -9,8 +9,8 @@ import tensorflow as tf
 from replicate.graph.program import Call, Slot
 
 UNKNOWN_LENGTH = 32  # stands for an axis of any length
-# Reading and writing one value takes about as long as this many multiply-adds.
-_WORK_PER_VALUE = 40
+# Reading or writing one value takes about as long as this many multiply-adds (ResNet50, on a CPU).
+_WORK_PER_VALUE = 20
 
 
 def elements(slot: Slot) -> int:
