@@ -78,7 +78,9 @@ class ParallelModel(private.SavedAsTemplate, keras.Model):
 
     def __setattr__(self, name: str, value: Any) -> None:
         template = vars(self).get("template")
-        if template is not None and name not in vars(self) and name in vars(template):
+        if name == "jit_compile":  # TensorFlow skips setting what the getter gives: False
+            object.__setattr__(self, name, value)
+        elif template is not None and name not in vars(self) and name in vars(template):
             setattr(template, name, value)
         else:
             super().__setattr__(name, value)

@@ -1,5 +1,6 @@
 """Every model of the list, through every check."""
 
+import dataclasses
 import functools
 
 import keras
@@ -65,6 +66,15 @@ def test_replicas_leave_the_template_as_it_was(name):
     before = description(template)
     assert len(parallelize(template).replicas) == 4
     assert description(template) == before
+
+
+@pytest.mark.parametrize("name", ["masked_loss", "stateful_lstm", "assigning_layer"])
+def test_compiled_results(name):
+    case = dataclasses.replace(
+        CASES[name], settings=lambda: {**CASES[name].settings(), "jit_compile": True}
+    )
+    parallel = parallelize(seeded(case.build), 2)
+    assert_close(on_one_device(name), case.exercise(parallel), case.tolerance)
 
 
 @every_model

@@ -7,7 +7,9 @@ import pytest
 from benchmarks.profile import profile
 from benchmarks.suites.traffic import least_bytes
 from benchmarks.workloads import Workload, classifier
-from tests.rig import HOST, parallelize
+from replicate import private
+from replicate.devices import short_name
+from tests.rig import DEVICES, HOST, parallelize
 
 layers = keras.layers
 
@@ -64,6 +66,38 @@ def test_bytes_are_near_the_least_possible(build, options):
 def test_a_custom_loss_brings_the_outputs_to_the_host():
     found, least = profiled(words, custom_loss)
     assert found.moved > least + 32 * 32 * 500 * 4
+
+
+def compiled_on(build, **settings):
+    parallel = parallelize(build, 2)
+    parallel.compile("sgd", "sparse_categorical_crossentropy", **settings)
+    batch = Workload(build, 4).batch(parallel.template)
+    nodes = private.executed_nodes(lambda: parallel.train_on_batch(*batch))
+    return {short_name(node.device) for node in nodes if node.attr["_XlaMustCompile"].b}
+
+
+def wide():
+    return classifier((400,), layers.Dense(400))
+
+
+def wide_rnn():
+    return classifier((3, 4), layers.SimpleRNN(400))
+
+
+EVERYWHERE = {HOST, *DEVICES[:2]}
+
+
+@pytest.mark.parametrize(
+    "build, jit_compile, devices",
+    [
+        (wide, False, set()),
+        (dense, True, EVERYWHERE),
+        (wide, "auto", EVERYWHERE),
+        (wide_rnn, "auto", EVERYWHERE),
+    ],
+)
+def test_what_is_compiled(build, jit_compile, devices):
+    assert compiled_on(build, jit_compile=jit_compile) == devices
 
 
 class Counted(keras.Layer):

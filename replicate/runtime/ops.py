@@ -34,6 +34,8 @@ _COMPILES = _ELEMENTWISE | frozenset(
     "StatelessRandomNormalV2 StatelessRandomUniformV2 StridedSlice StridedSliceGrad Sum Tile "
     "Transpose Unpack UnsortedSegmentSum".split()
 )
+# These compile only in a loop whose length has a bound.
+_LOOP_PREFIXES = ("EmptyTensorList", "TensorList")
 # These compile too, but run slower for it on a CPU.
 _WINDOWED_PREFIXES = ("AvgPool", "Conv2D", "Conv3D", "DepthwiseConv2d", "MaxPool")
 _HARMLESS_STATE = ("Assert", "CudnnRNN", "Print")
@@ -46,6 +48,10 @@ def _all(ops: Iterable[Any]) -> Iterator[Any]:
                 yield from _all(graph.get_operations())
         else:
             yield op
+
+
+def has_control_flow(ops: Iterable[Any]) -> bool:
+    return any(op.type in _CONTAINERS for op in ops)
 
 
 def stateful_types(ops: Iterable[Any]) -> set[str]:
@@ -93,9 +99,7 @@ def noting_stock_ops(layers: list[Any]) -> Iterator[list[range]]:
         yield spans
 
 
-def gains_from_xla(ops: Iterable[Any], device: str) -> bool:
-    on_gpu = device.startswith("GPU")
-    return all(
-        op.type in _COMPILES or (on_gpu and op.type.startswith(_WINDOWED_PREFIXES))
-        for op in _all(ops)
-    )
+def gains_from_xla(ops: Iterable[Any], device: str, bounded_loops: bool = False) -> bool:
+    prefixes: tuple[str, ...] = _WINDOWED_PREFIXES if device.startswith("GPU") else ()
+    prefixes += _LOOP_PREFIXES if bounded_loops else ()
+    return all(op.type in _COMPILES or op.type.startswith(prefixes) for op in _all(ops))

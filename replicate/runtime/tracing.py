@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from replicate import private
+from replicate.graph import kinds
 from replicate.runtime import ops
 from replicate.runtime.replica import Effects, Feed, Job, Result
 from replicate.runtime.tape import Gradients, gradients_from
@@ -40,6 +41,8 @@ class Traced:
         self._concrete = tf.function(piece, autograph=False).get_concrete_function(*specs)
         self.ops = self._concrete.graph.get_operations()
         self._compiled: Any = None
+        # XLA takes a loop's or a conditional's gradient only if it was traced for XLA.
+        self._to_compile = piece if ops.has_control_flow(self.ops) else self._concrete
 
     @property
     def stateful_ops(self) -> set[str]:
@@ -72,12 +75,12 @@ class Traced:
 
         used = list(map(is_read, self._concrete.inputs))
         blanks = [(t.shape, t.dtype) for t in self._concrete.inputs[: len(tensors)]]
-        concrete = self._concrete
+        function = self._to_compile
 
         def compiled_piece(*given: Any) -> Any:
             remaining = iter(given)
             with tf.device(None):
-                return concrete(
+                return function(
                     *(
                         next(remaining) if is_used else tf.zeros([n or 0 for n in shape], dtype)
                         for is_used, (shape, dtype) in zip(used, blanks, strict=False)
@@ -86,8 +89,8 @@ class Traced:
 
         if self._compiled is None:
             specs = [tf.TensorSpec(*b) for b, keep in zip(blanks, used, strict=False) if keep]
-            function = tf.function(compiled_piece, autograph=False, jit_compile=True)
-            self._compiled = function.get_concrete_function(*specs)
+            compiled = tf.function(compiled_piece, autograph=False, jit_compile=True)
+            self._compiled = compiled.get_concrete_function(*specs)
         return self._compiled(*(t for t, keep in zip(tensors, used, strict=False) if keep))
 
 
@@ -146,7 +149,7 @@ class Traces:
                         raise
                     self._made[key] = None  # a layer needs to know its number of rows
                 else:
-                    compiled = self._compiles(job, traced, device)
+                    compiled = self._compiles(job, traced, specs, device)
                     self._made[key] = TracedPiece(traced, effects[-1], compiled)
             return self._made[key]
 
@@ -154,14 +157,17 @@ class Traces:
         assert traced is not None
         return traced
 
-    def _compiles(self, job: Job, traced: Traced, device: str) -> bool:
+    def _compiles(self, job: Job, traced: Traced, specs: list[Any], device: str) -> bool:
         if not self.jit_compile or not can_compile(job) or traced.stateful_ops:
             return False
         if self.jit_compile is True:
             return True
         weights = sum(math.prod(variable.shape) for variable in job.variables)
         worthwhile = device.startswith("GPU") or weights >= MIN_WEIGHTS_FOR_XLA
-        return worthwhile and ops.gains_from_xla(traced.ops, device)
+        # Sequences of many lengths would be compiled once for each length, on each device.
+        fixed = all(spec.shape[1:].is_fully_defined() for spec in specs)
+        stock = all(map(kinds.keeps_rows_apart, job.piece.layers))  # no code of the user's
+        return worthwhile and fixed and ops.gains_from_xla(traced.ops, device, stock)
 
 
 def can_compile(job: Job) -> bool:
