@@ -78,7 +78,9 @@ PEERS = {
 }
 
 
-def compiled(peer: Any, build: Build, devices: list[str], **options: Any) -> keras.Model:
+def compiled(
+    peer: Any, build: Build, devices: list[str], jit_compile: Any = "auto", **options: Any
+) -> keras.Model:
     with peer(build, devices, **options) as model:
-        model.compile("adam", "sparse_categorical_crossentropy")
+        model.compile("adam", "sparse_categorical_crossentropy", jit_compile=jit_compile)
     return model

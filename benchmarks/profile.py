@@ -1,7 +1,8 @@
 """Count the bytes that a training step moves and holds, device by device.
 
 Only a session reports tensors and allocations by node. So the step's graph is copied into
-one, with its variables, and TensorFlow optimises, partitions and runs it there.
+one, with its variables, and TensorFlow optimises, partitions and runs it there. XLA's
+scratch memory goes unreported: take peaks from a model with `jit_compile=False`.
 """
 
 import collections

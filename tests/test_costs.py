@@ -77,7 +77,7 @@ def compiled_on(build, **settings):
 
 
 def wide():
-    return classifier((400,), layers.Dense(400))
+    return classifier((1000,), layers.Dense(1000))
 
 
 def wide_rnn():
@@ -93,7 +93,7 @@ EVERYWHERE = {HOST, *DEVICES[:2]}
         (wide, False, set()),
         (dense, True, EVERYWHERE),
         (wide, "auto", EVERYWHERE),
-        (wide_rnn, "auto", EVERYWHERE),
+        (wide_rnn, "auto", set(DEVICES[:2])),
     ],
 )
 def test_what_is_compiled(build, jit_compile, devices):

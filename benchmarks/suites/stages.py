@@ -40,7 +40,7 @@ def memory(bench: Bench) -> None:
     batch = Workload(build, 64).batch(build())
 
     def profiled(peer: Any, **options: Any) -> Any:
-        model = peers.compiled(peer, build, bench.devices[:4], **options)
+        model = peers.compiled(peer, build, bench.devices[:4], jit_compile=False, **options)
         timing.run(model, batch, 1)
         return profile(model, batch)
 

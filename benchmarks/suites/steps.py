@@ -1,5 +1,6 @@
 """Step times in `fit` and `predict`, against every peer."""
 
+import math
 import statistics
 import time
 from typing import Any
@@ -30,6 +31,9 @@ def measure(
         except Exception:
             if name == "replicate":
                 raise
+    start = time.perf_counter()
+    timing.run(peers.compiled(peers.ours, workload.build, devices, jit_compile=False), batch, 1)
+    first["without XLA"] = time.perf_counter() - start
     found = {way: timing.interleaved(models, batch, rounds, way) for way in ("fit", "predict")}
     keras.utils.clear_session()
     return {**found, "first": first}
@@ -57,6 +61,12 @@ def run(bench: Bench) -> None:
             for key, own in found.items()
         ]
         bench.table(["Model", "Devices", "ms", *RIVALS], rows)
+    bench.say("To the first step with `jit_compile=False`, ÷ Mirrored's.")
+    rows = [
+        [*key, own["first"]["without XLA"] / own["first"].get("Mirrored", math.nan)]
+        for key, own in found.items()
+    ]
+    bench.table(["Model", "Devices", "Ratio"], rows)
     for count in bench.counts if set(FIVE) <= set(workloads) else []:
         each = [ratios(found[name, count]["fit"], ["Mirrored"])[0] for name in FIVE]
         if all(each):

@@ -29,9 +29,11 @@ def run(bench: Bench) -> None:
     for name, workload in bench.chosen(WORKLOADS).items():
         plain, found = workload.build(), {}
         batch = workload.batch(plain)
+        default = peers.compiled(peers.ours, workload.build, devices)
+        timing.run(default, batch, 1)
         for peer in peers.PEERS:
             try:
-                model = peers.compiled(peers.PEERS[peer], workload.build, devices)
+                model = peers.compiled(peers.PEERS[peer], workload.build, devices, False)
                 timing.run(model, batch, 1)
             except Exception:
                 if peer == "replicate":
@@ -39,7 +41,7 @@ def run(bench: Bench) -> None:
             else:
                 found[peer] = profile(model, batch)
         ours, least = found["replicate"], least_bytes(plain, batch, len(devices))
-        moved.append([name, least / 1e6, f"{ours.moved / least:.3f}"])
+        moved.append([name, least / 1e6, f"{profile(default, batch).moved / least:.3f}"])
         moved[-1] += [found[p].moved / least if p in found else None for p in others[1:]]
         held.append([name, ours.peak[peers.HOST] / 1e6, ours.fullest_device / 1e6])
         one = max(found["One device"].peak.values())
@@ -50,5 +52,5 @@ def run(bench: Bench) -> None:
         ]
     bench.say(f"Bytes moved on {len(devices)} devices: the least possible, then each ÷ that.")
     bench.table(["Model", "Least, MB", "replicate", *others[1:]], moved)
-    bench.say("Peak memory: ours, then our fullest device's ÷ each peer's.")
+    bench.say("Peak memory without XLA: ours, then our fullest device's ÷ each peer's.")
     bench.table(["Model", "Host, MB", "Device, MB", *others], held)

@@ -8,14 +8,16 @@ from typing import Any
 import tensorflow as tf
 
 from replicate import private
-from replicate.graph import kinds
+from replicate.graph import costs, kinds
 from replicate.runtime import ops
 from replicate.runtime.replica import Effects, Feed, Job, Result
 from replicate.runtime.tape import Gradients, gradients_from
 from replicate.runtime.values import tensors_in
 
 # Below this many weights, compiling for a CPU takes longer than it is likely to save.
-MIN_WEIGHTS_FOR_XLA = 100_000
+_MIN_WEIGHTS_ON_CPU = 100_000
+# Above this many values a row, as in a large softmax, TensorFlow's CPU kernels beat XLA's.
+_MAX_ROW_ON_CPU = 200_000
 
 # From a result and the extra tensors given with the feed: a seed for each of its tensors.
 Seeding = Callable[[Result, Any], Gradients]
@@ -162,12 +164,17 @@ class Traces:
             return False
         if self.jit_compile is True:
             return True
-        weights = sum(math.prod(variable.shape) for variable in job.variables)
-        worthwhile = device.startswith("GPU") or weights >= MIN_WEIGHTS_FOR_XLA
+        worthwhile = device.startswith("GPU") or _suits_xla_on_a_cpu(job)
         # Sequences of many lengths would be compiled once for each length, on each device.
         fixed = all(spec.shape[1:].is_fully_defined() for spec in specs)
         stock = all(map(kinds.keeps_rows_apart, job.piece.layers))  # no code of the user's
         return worthwhile and fixed and ops.gains_from_xla(traced.ops, device, stock)
+
+
+def _suits_xla_on_a_cpu(job: Job) -> bool:
+    weights = sum(math.prod(variable.shape) for variable in job.variables)
+    rows = (costs.elements(slot) for call in job.piece.calls for slot in call.outputs)
+    return weights >= _MIN_WEIGHTS_ON_CPU and max(rows, default=0) <= _MAX_ROW_ON_CPU
 
 
 def can_compile(job: Job) -> bool:

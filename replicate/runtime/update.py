@@ -9,8 +9,11 @@ import tensorflow as tf
 
 from replicate import private
 from replicate.runtime import ops
-from replicate.runtime.tracing import MIN_WEIGHTS_FOR_XLA, Traced
+from replicate.runtime.tracing import Traced
 from replicate.runtime.values import tensors_in
+
+# A smaller model's update is too short to repay compiling it.
+_MIN_WEIGHTS = 1_000_000
 
 
 class CompiledUpdate:
@@ -42,7 +45,7 @@ class CompiledUpdate:
         if not self._jit_compile or not variables or not all(map(self._is_on_host, variables)):
             return False
         weights = sum(math.prod(variable.shape) for variable in variables)
-        return self._jit_compile is True or weights >= MIN_WEIGHTS_FOR_XLA
+        return self._jit_compile is True or weights >= _MIN_WEIGHTS
 
     def _is_on_host(self, variable: Any) -> bool:
         return isinstance(variable, keras.Variable) and private.storage(variable).device.endswith(
