@@ -433,10 +433,10 @@ def _task(index: int) -> str:
 
 def executed_nodes(step: Callable[[], Any]) -> list[Any]:
     """The nodes that `step()` ran, as TensorFlow optimised and placed them."""
-    context.enable_run_metadata()
+    context.context().enable_graph_collection()  # `disable_run_metadata` does not stop it
     try:
         step()
         functions = context.export_run_metadata().function_graphs
     finally:
-        context.disable_run_metadata()
+        context.context().disable_graph_collection()
     return [node for f in functions for graph in f.partition_graphs for node in graph.node]

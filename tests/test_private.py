@@ -240,3 +240,13 @@ def test_new_outputs_can_be_replaced():
 def test_errors_take_more_text(error):
     private.append_to_error(error, "b")
     assert "a\n\nb" in str(error)
+
+
+def test_nodes_are_collected_during_the_step_alone():
+    def executed(function):
+        x = tf.ones(2)
+        return {node.op for node in private.executed_nodes(lambda: tf.function(function)(x))}
+
+    assert "Sin" in executed(lambda x: tf.sin(x))
+    tf.function(lambda x: tf.tan(x))(tf.ones(2))
+    assert {"Sin", "Tan", "Cos"} & executed(lambda x: tf.cos(x)) == {"Cos"}
