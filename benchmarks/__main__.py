@@ -10,7 +10,7 @@ import replicate
 from benchmarks.report import Bench
 from replicate.devices import choose
 
-SUITES = "steps examples traffic waiting startup stages cluster streaming compatibility".split()
+SUITES = "steps first_step examples traffic waiting startup stages cluster streaming compatibility".split()
 
 
 def main() -> None:

@@ -1,8 +1,6 @@
 """Step times in `fit` and `predict`, against every peer."""
 
-import math
 import statistics
-import time
 from typing import Any
 
 import keras
@@ -18,25 +16,20 @@ RIVALS = [name for name in peers.PEERS if name != "replicate"]
 def measure(
     workload: Workload, devices: list[str], rounds: int, names: Any = peers.PEERS
 ) -> dict[str, dict[str, float]]:
-    """Seconds by peer, for "first", "fit" and "predict". A peer that fails is left out."""
-    batch, models, first = workload.batch(workload.build()), {}, {}
+    """Seconds by peer, for "fit" and "predict". A peer that fails is left out."""
+    batch, models = workload.batch(workload.build()), {}
     for name in names:
-        start = time.perf_counter()
         try:
             model = peers.compiled(peers.PEERS[name], workload.build, devices)
             timing.run(model, batch, 1)
-            first[name] = time.perf_counter() - start
             timing.run(model, batch, 2, "predict")
             models[name] = model
         except Exception:
             if name == "replicate":
                 raise
-    start = time.perf_counter()
-    timing.run(peers.compiled(peers.ours, workload.build, devices, jit_compile=False), batch, 1)
-    first["without XLA"] = time.perf_counter() - start
     found = {way: timing.interleaved(models, batch, rounds, way) for way in ("fit", "predict")}
     keras.utils.clear_session()
-    return {**found, "first": first}
+    return found
 
 
 def ratios(seconds: dict[str, float], rivals: list[str] = RIVALS) -> list[float | None]:
@@ -50,23 +43,13 @@ def run(bench: Bench) -> None:
         for name, workload in workloads.items()
         for count in bench.counts
     }
-    for way, title in (
-        ("fit", "A step of `fit`"),
-        ("predict", "A step of `predict`"),
-        ("first", "To the first step"),
-    ):
-        bench.say(f"{title}: our time, then ours ÷ each peer's.")
+    for way in "fit", "predict":
+        bench.say(f"A step of `{way}`: our time, then ours ÷ each peer's.")
         rows = [
             [*key, round(1000 * own[way]["replicate"], 1), *ratios(own[way])]
             for key, own in found.items()
         ]
         bench.table(["Model", "Devices", "ms", *RIVALS], rows)
-    bench.say("To the first step with `jit_compile=False`, ÷ Mirrored's.")
-    rows = [
-        [*key, own["first"]["without XLA"] / own["first"].get("Mirrored", math.nan)]
-        for key, own in found.items()
-    ]
-    bench.table(["Model", "Devices", "Ratio"], rows)
     for count in bench.counts if set(FIVE) <= set(workloads) else []:
         each = [ratios(found[name, count]["fit"], ["Mirrored"])[0] for name in FIVE]
         if all(each):
