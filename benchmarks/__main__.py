@@ -10,7 +10,9 @@ import replicate
 from benchmarks.report import Bench
 from replicate.devices import choose
 
-SUITES = "steps first_step examples traffic waiting startup stages cluster streaming compatibility".split()
+SUITES = (
+    "steps first_step examples traffic waiting startup stages cluster streaming compatibility"
+).split()
 
 
 def main() -> None:
