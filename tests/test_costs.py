@@ -1,8 +1,11 @@
-"""What a step costs, counted and never timed: bytes moved, and traces made."""
+"""What a step costs, counted and never timed: bytes moved, traces made and memory kept."""
+
+import gc
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from benchmarks.profile import profile
 from benchmarks.suites.traffic import least_bytes
@@ -120,3 +123,45 @@ def test_layers_are_traced_once_for_all_devices_and_batch_sizes(method):
         return Counted.traces
 
     assert traces(8, [16, 13, 3, 40]) == traces(2, [16]) > 0
+
+
+def summed_inputs():
+    first, second = keras.Input((4,)), keras.Input((4,))
+    hidden = layers.Dense(4)(first + second)
+    return keras.Model((first, second), (hidden, layers.Dense(4)(hidden)))
+
+
+def alive(kind):
+    gc.collect()
+    return sum(issubclass(type(found), kind) for found in gc.get_objects())
+
+
+@pytest.mark.parametrize(
+    "loss, options",
+    [("mse", {}), (lambda y, outputs: (y - outputs) ** 2, {}), ("mse", {"recompute": True})],
+)
+def test_a_dropped_model_is_freed(loss, options):
+    def train():
+        parallel = parallelize(summed_inputs, 2, **options)
+        parallel.compile("adam", [loss, loss])
+        parallel.train_on_batch(*[(np.ones((4, 4)),) * 2] * 2)
+
+    train()
+    before = alive(tf.Graph)
+    train()
+    assert alive(tf.Graph) <= before
+
+
+def test_eager_gradients_are_freed():
+    parallel, given = parallelize(summed_inputs, 2), (tf.ones((4, 4)), tf.zeros((4, 4)))
+
+    def step():
+        with tf.GradientTape() as tape:
+            tape.watch(given)
+            outputs = parallel(given)
+        tape.gradient(outputs, given)
+
+    step()
+    before = alive(type(given[0]))
+    step()
+    assert alive(type(given[0])) <= before

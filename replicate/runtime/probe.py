@@ -21,6 +21,7 @@ from replicate.graph import kinds
 from replicate.graph.program import Axis, Call, Slot
 from replicate.runtime.gradients import Lookup
 from replicate.runtime.merging import Rule
+from replicate.runtime.recorder import Recorder
 from replicate.runtime.scope import RowState, SliceScope
 from replicate.runtime.values import map_tensors, pack, tensors_in, unpack
 
@@ -160,13 +161,13 @@ class Probe:
         sources = [source for source in sources if source.dtype.is_floating]
         scope = SliceScope(variables, before, tf.constant(stream, tf.int64))
         with (
-            tf.GradientTape() as tape,
+            Recorder() as tape,
             private.calling_with(self._arguments),
             private.autocasting(self._autocast),
             scope.slicing(call.layers, states, _unit_moments, self._device),
             scope,
         ):
-            tape.watch(sources)
+            tape.follow(sources)
             call.run(call.operation, values)
             for loss in scope.losses:
                 private.claim_loss(call.layers, loss)
@@ -175,7 +176,7 @@ class Probe:
         found = {}
         if sources:
             targets = scope.losses if gradients == "loss" else outputs
-            results = tape.gradient([t for t in targets if t.dtype.is_floating], sources)
+            results = tape.gradients([t for t in targets if t.dtype.is_floating], sources)
             owner = {id(value): id(v) for v, value in zip(variables, before, strict=True)}
             pairs = zip(sources, results, strict=True)
             found = {owner.get(id(s), id(s)): g for s, g in pairs if g is not None}

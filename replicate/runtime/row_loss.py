@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from replicate import private
 from replicate.overrides import overridden
+from replicate.runtime.recorder import Recorder
 
 _ROW_FUNCTIONS = frozenset(
     "accuracy binary_accuracy binary_crossentropy binary_focal_crossentropy categorical_accuracy "
@@ -144,14 +145,14 @@ class RowLoss:
     def slopes(self, sizes: list[Any], targets: Any, batch: Any) -> list[Any]:
         """The loss's derivative by each term's value, known before the forward pass."""
         values = [tf.identity(0.0) for _ in sizes]
-        with tf.GradientTape(watch_accessed_variables=False) as tape, self._from_zero():
-            tape.watch(values)
+        with Recorder(watch_accessed_variables=False) as tape, self._from_zero():
+            tape.follow(values)
             terms = [
                 Term(value, None if size is None else tf.cast(size, value.dtype))
                 for value, size in zip(values, sizes, strict=True)
             ]
             loss = self._combine(terms, targets, batch)
-        return tape.gradient(loss, values, unconnected_gradients="zero")
+        return [tf.zeros(()) if s is None else s for s in tape.gradients([loss], values)]
 
 
 def _term(loss: Any, y_true: Any, y_pred: Any, weight: Any, share: Any) -> Term:

@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from replicate.runtime import tracing
 from replicate.runtime.gradients import SharedRows
+from replicate.runtime.recorder import Gradients
 from replicate.runtime.replica import Effects, Feed, Job, Result
 from replicate.runtime.scope import own_op_seeds
-from replicate.runtime.tape import Gradients, Place, PlacedTape, Work, differentiable
+from replicate.runtime.tape import Place, PlacedTape, Work, differentiable
 from replicate.runtime.tracing import TracedPiece, Traces
 from replicate.runtime.values import tensors_in
 

@@ -7,16 +7,16 @@ operation. Its backward pass is recorded in the same way, which gives higher der
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from replicate import private
 from replicate.runtime.gradients import add_up
+from replicate.runtime.recorder import Gradients, Recorder
 from replicate.runtime.values import map_tensors, tensors_in
-
-Gradients = list[Any]  # a tensor, IndexedSlices, a list of those, or None for each value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Work:
     inputs: list[Any]
     outputs: list[Any]
     backward: Callable[[Gradients], Gradients]
-    tape: tf.GradientTape | None = None  # the persistent tape that `backward` reads, if any
+    tape: Recorder | None = None  # the persistent tape that `backward` reads, if any
     # Works of one turn are independent, and go backward in the order they went forward.
     turn: int = 0
 
@@ -53,13 +53,6 @@ class Work:
 def differentiable(structure: Any) -> list[Any]:
     found = (t for t in tensors_in(structure) if t.dtype.is_floating or t.dtype.is_complex)
     return list({id(tensor): tensor for tensor in found}.values())
-
-
-def gradients_from(
-    tape: tf.GradientTape, outputs: Sequence[Any], inputs: Sequence[Any], seeds: Gradients
-) -> Gradients:
-    live = [(y, seed) for y, seed in zip(outputs, seeds, strict=True) if seed is not None]
-    return tape.gradient([y for y, _ in live], list(inputs), [seed for _, seed in live])
 
 
 class PlacedTape:
@@ -108,8 +101,8 @@ class PlacedTape:
         # A persistent tape sends a loop's activations through the default device. Once weights
         # have been read, all the caller's tapes have shown whether they need one.
         once = has_weights and self._is_differentiated_once()
-        with place.entered(self.last_on) as done, tf.GradientTape(persistent=not once) as tape:
-            tape.watch(sources)
+        with place.entered(self.last_on) as done, Recorder(persistent=not once) as tape:
+            tape.follow(sources)
             result = function()
             done.append(result)
         # Variables that were read directly, not through `inputs`.
@@ -127,7 +120,7 @@ class PlacedTape:
         outputs = [tensor for tensor in differentiable(result) if id(tensor) not in given]
 
         def backward(seeds: Gradients) -> Gradients:
-            return adjust(sources, gradients_from(tape, outputs, sources, seeds))
+            return adjust(sources, tape.gradients(outputs, sources, seeds))
 
         self.record(Work(place, sources, outputs, backward, None if once else tape))
         return result
@@ -244,21 +237,14 @@ class _Backward:
         inputs = list({id(t): t for t in work.inputs + self.tape.watched_in(seeds)}.values())
         tape = work.tape
         if tape is None:
-            with tf.GradientTape(persistent=True) as tape:
+            with Recorder(persistent=True) as tape:
                 pass
         with private.recording_on(tape):
-            tape.watch(inputs)
+            tape.follow(inputs)
             gradients = work.backward(seeds)
         given = set(map(id, tensors_in(seeds)))
         outputs = [tensor for tensor in differentiable(gradients) if id(tensor) not in given]
         self.tape.next_turn()
-        self.tape.record(
-            Work(
-                work.place,
-                inputs,
-                outputs,
-                lambda more: gradients_from(tape, outputs, inputs, more),
-                tape,
-            )
-        )
+        backward = functools.partial(tape.gradients, outputs, inputs)
+        self.tape.record(Work(work.place, inputs, outputs, backward, tape))
         return gradients

@@ -10,8 +10,8 @@ import tensorflow as tf
 from replicate import private
 from replicate.graph import costs, kinds
 from replicate.runtime import ops
+from replicate.runtime.recorder import Gradients, Recorder
 from replicate.runtime.replica import Effects, Feed, Job, Result
-from replicate.runtime.tape import Gradients, gradients_from
 from replicate.runtime.values import tensors_in
 
 # Below this many weights, compiling for a CPU takes longer than it is likely to save.
@@ -131,13 +131,13 @@ class Traces:
             fed, more = arguments
             tensors = tensors_in(fed)
             inputs = [tensors[i] for i in sources]
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(inputs)
+            with Recorder(watch_accessed_variables=False) as tape:
+                tape.follow(inputs)
                 result, done = job.evaluate(fed, device, None)
             effects.append(done)
             if seeding is None:
                 return result, []
-            return result, gradients_from(tape, tensors_in(result), inputs, seeding(result, more))
+            return result, tape.gradients(tensors_in(result), inputs, seeding(result, more))
 
         def trace(relaxed: bool) -> TracedPiece | None:
             specs = _specs(feed, extra, job, relaxed)
