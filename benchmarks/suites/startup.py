@@ -1,11 +1,14 @@
-"""How building scales with the layers, and whether memory stays flat."""
+"""How building scales with the layers, and whether memory stays flat.
 
+Each figure is from a new process, which has no freed memory to reuse.
+"""
+
+import sys
 import time
 
 import keras
-import numpy as np
 
-from benchmarks import peers, timing
+from benchmarks import fresh, peers, timing
 from benchmarks.report import Bench, resident_megabytes
 from benchmarks.workloads import Workload, classifier
 
@@ -17,39 +20,46 @@ def chain(depth: int, width: int = 8) -> Workload:
     return Workload(build, 32)
 
 
-def first_step(peer: str, workload: Workload, devices: list[str]) -> tuple[float, float, float]:
+def first_step(devices: list[str], peer: str, depth: int) -> list[float]:
     """Seconds to build, seconds more to the end of the first step, and megabytes gained."""
-    batch, before = workload.batch(chain(0).build()), resident_megabytes()
-    start = time.perf_counter()
-    model = peers.compiled(peers.PEERS[peer], workload.build, devices)
+    sys.setrecursionlimit(10 * depth + 1000)  # Keras walks a graph by recursion
+    batch = chain(0).batch(chain(0).build())
+    timing.run(peers.compiled(peers.PEERS[peer], chain(0).build, devices), batch, 1)
+    before, start = resident_megabytes(), time.perf_counter()
+    model = peers.compiled(peers.PEERS[peer], chain(depth).build, devices)
     built = time.perf_counter()
     timing.run(model, batch, 1)
-    return built - start, time.perf_counter() - built, resident_megabytes() - before
+    return [built - start, time.perf_counter() - built, resident_megabytes() - before]
+
+
+def growth(devices: list[str], peer: str, jit_compile: bool) -> list[float]:
+    """Megabytes gained over 2,000 steps, and over 20 models."""
+    wide = chain(2, 512)
+    batch, sizes = wide.batch(wide.build()), []
+    model = peers.compiled(peers.PEERS[peer], wide.build, devices, jit_compile)
+    for steps in 200, 2000:
+        timing.run(model, batch, steps)
+        sizes.append(resident_megabytes())
+    for _ in range(25):
+        timing.run(peers.compiled(peers.PEERS[peer], wide.build, devices, jit_compile), batch, 2)
+        keras.utils.clear_session()
+        sizes.append(resident_megabytes())
+    return [sizes[1] - sizes[0], sizes[-1] - sizes[-21]]
 
 
 def run(bench: Bench) -> None:
     devices, names = bench.devices[:4], ["replicate", "One device"]
-    wide = chain(2, 512)
-    batch, growth = wide.batch(wide.build()), []
-    for name in names:
-        model = peers.compiled(peers.PEERS[name], wide.build, devices)
-        timing.run(model, batch, 200)
-        before = resident_megabytes()
-        timing.run(model, batch, 2000)
-        growth.append([name, resident_megabytes() - before])
-        for i in range(25):
-            before = resident_megabytes() if i == 5 else before
-            timing.run(peers.compiled(peers.PEERS[name], wide.build, devices), batch, 2)
-            keras.utils.clear_session()
-        growth[-1].append(resident_megabytes() - before)
+    rows = [
+        [name, jit_compile, *fresh.call(growth, devices, name, jit_compile)]
+        for jit_compile in (False, True)
+        for name in names
+    ]
     bench.say("Growth of the process in MB, for a model of 2 MB.")
-    bench.table(["", "Over 2,000 steps", "Over 20 models built and dropped"], growth)
+    bench.table(["", "XLA", "Over 2,000 steps", "Over 20 models built and dropped"], rows)
 
     rows = []
     for name in names:
-        small, large = (np.array(first_step(name, chain(n), devices)) for n in (100, 1000))
-        rows.append(
-            [name, *(f"{a:.1f}, {b:.1f} (x{b / a:.1f})" for a, b in zip(small, large, strict=True))]
-        )
+        pairs = zip(*(fresh.call(first_step, devices, name, n) for n in (100, 1000)), strict=True)
+        rows.append([name, *(f"{a:.1f}, {b:.1f} (x{b / a:.1f})" for a, b in pairs)])
     bench.say("At 100 and at 1,000 layers.")
     bench.table(["", "Build, s", "First step, s", "Memory, MB"], rows)
