@@ -279,12 +279,29 @@ def is_stock(thing: Any) -> bool:
 
 
 class SavedAsTemplate:
-    """Makes Keras's savers walk `self.template` in place of `self`."""
+    """Makes Keras's and TensorFlow's savers walk `self.template` in place of `self`."""
 
     template: Any
 
     def _obj_type(self) -> str:
         return self.template._obj_type()
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> Any:
+        return self.template._trackable_children(*args, **kwargs)
+
+    def _tracked_as(self) -> Any:
+        return vars(self).get("template", super())  # there is none during `__init__`
+
+    def _lookup_dependency(self, *args: Any) -> Any:
+        return self._tracked_as()._lookup_dependency(*args)
+
+    @property
+    def _deferred_dependencies(self) -> Any:
+        return self._tracked_as()._deferred_dependencies
+
+    @property
+    def _default_save_signature(self) -> Any:
+        return self.template._default_save_signature
 
 
 class SeesItsData:

@@ -60,6 +60,30 @@ def test_weights_go_both_ways(tmp_path):
         assert_close(source.get_weights(), target.get_weights(), 0)
 
 
+@pytest.mark.parametrize("compile_first", [True, False])
+def test_tensorflows_checkpoints_go_both_ways(tmp_path, compile_first):
+    for source, target in ((parallelize(mlp), mlp()), (mlp(), parallelize(mlp))):
+        path = tf.train.Checkpoint(model=stepped(source)).write(tmp_path / "step")
+        status = tf.train.Checkpoint(model=stepped(target, 1) if compile_first else target).read(
+            path
+        )
+        assert_close(source.get_weights(), target.get_weights(), 0)
+        if not compile_first:
+            target.compile("rmsprop", "mse")
+        assert target.optimizer.iterations == 2
+        status.expect_partial()
+
+
+def test_tensorflows_saved_model_is_the_templates(tmp_path):
+    parallel = stepped(parallelize(mlp))
+    tf.saved_model.save(parallel, tmp_path)
+    assert b"replica_0" not in (tmp_path / "saved_model.pb").read_bytes()
+    (outputs,) = (
+        tf.saved_model.load(tmp_path).signatures["serving_default"](tf.constant(X)).values()
+    )
+    assert_close(parallel(X), outputs)
+
+
 def test_resuming_on_other_devices_is_as_unbroken_training(tmp_path):
     plain, parallel = pair(mlp)
     stepped(parallel).save(tmp_path / "model.keras")

@@ -90,3 +90,12 @@ def test_replica_graphs_share_weighted_layers_and_copy_the_others():
         assert replica.get_layer(f"repeat_replica_{i}") is not repeat
         assert replica(X).device.endswith(DEVICES[i])
         assert_close(plain(X), replica(X))
+
+
+@pytest.mark.parametrize("change", ["enable_lora", "quantize"])
+def test_variables_made_after_a_first_call_move_to_the_host(change):
+    parallel = parallelize(lambda: keras.Sequential([keras.Input((3,)), keras.layers.Dense(8)]))
+    parallel(tf.ones((4, 3)))
+    getattr(parallel.layers[0], change)(2 if change == "enable_lora" else "int8")
+    parallel(tf.ones((4, 3)))
+    assert devices_of(parallel.variables) == {HOST}

@@ -185,8 +185,8 @@ class Engine:
         if mode not in self._built_for:
             if not all(layer.built for layer in private.layers_in(self.template)):
                 trace_only(lambda a, k: own_call(*a, **k), args, kwargs, device=self.layout.host)
-            self.move_to_host()
             self._built_for.add(mode)
+        self.move_to_host()  # `enable_lora` and `quantize` make variables at any time
 
     def _graph_inputs(self, inputs: Any, training: Any = None, mask: Any = None) -> list[Any]:
         flat = private.standardize_inputs(self._graph, inputs)
