@@ -31,11 +31,16 @@ def run(model: keras.Model, batch: Any, steps: int, method: str = "fit") -> list
 
 
 def interleaved(
-    models: dict[str, keras.Model], batch: Any, rounds: int, method: str = "fit", steps: int = 5
+    models: dict[str, keras.Model],
+    batch: Any,
+    rounds: int,
+    method: str = "fit",
+    steps: int = 5,
+    batches: dict[str, Any] | None = None,  # for the models that take another
 ) -> dict[str, float]:
     """Each model's median step. They take turns, so that the machine's moods touch all alike."""
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(rounds):
         for name, model in models.items():
-            times[name] += run(model, batch, steps, method)
+            times[name] += run(model, (batches or {}).get(name, batch), steps, method)
     return {name: statistics.median(own) for name, own in times.items()}

@@ -7,12 +7,13 @@ from benchmarks.workloads import WAITING
 
 def run(bench: Bench) -> None:
     batch, names = WAITING.batch(WAITING.build()), ["replicate", "Mirrored", "Sliced"]
-    models = {"one": peers.compiled(peers.one_device, WAITING.build, [])}
+    one, rows = peers.compiled(peers.one_device, WAITING.build, []), []
     for count in bench.counts:
+        models = {"one": one, "limit": one}
         for name in names:
-            model = peers.compiled(peers.PEERS[name], WAITING.build, bench.devices[:count])
-            models[f"{name} {count}"] = model
-    steps = timing.interleaved(models, batch, bench.rounds, steps=3)
-    bench.say("Speed-up over one device.")
-    rows = [[n, *(steps["one"] / steps[f"{name} {n}"] for name in names)] for n in bench.counts]
-    bench.table(["Devices", *names], rows)
+            models[name] = peers.compiled(peers.PEERS[name], WAITING.build, bench.devices[:count])
+        share = tuple(array[::count] for array in batch)
+        steps = timing.interleaved(models, batch, bench.rounds, steps=4, batches={"limit": share})
+        rows.append([count, *(steps["one"] / steps[name] for name in [*names, "limit"])])
+    bench.say("Speed-up over one device. The limit is plain Keras on one device's rows alone.")
+    bench.table(["Devices", *names, "Limit"], rows)
