@@ -2,6 +2,7 @@ import gc
 import os
 import weakref
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import distributed
@@ -15,7 +16,7 @@ import replicate.dask
 from replicate.dask import snapshots
 from tests import models, parts
 from tests.parts import ROWS, X, Y, around, mlp
-from tests.rig import assert_close, pair
+from tests.rig import assert_close, pair, run_python
 
 pytestmark = pytest.mark.xdist_group("dask")
 LAZY = da.from_array(X, chunks=((9, 0, 1, 12), 3))
@@ -149,3 +150,18 @@ def test_fit_on_a_stream_equals_fit_on_arrays():
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_cluster_streams_the_batches_that_threads_do(client):
+    def stream():
+        return orders(replicate.dask.dataset(NUMBERS, NUMBERS, batch_size=16, seed=0))
+
+    threaded = stream()
+    with dask.config.set(scheduler=client), distributed.get_task_stream(client) as tasks:
+        assert stream() == threaded
+    assert tasks.data
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys; sys.modules['dask'] = None; import replicate.dask"
+    assert "`dask` extra" in run_python(code, check=False).stderr

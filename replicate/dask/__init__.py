@@ -1,7 +1,11 @@
 """Predict on, stream from and train over Dask collections. Needs the `dask` extra."""
 
-from replicate.dask.predicting import predict
-from replicate.dask.streaming import dataset
-from replicate.dask.training import fit
+try:
+    from replicate.dask.predicting import predict
+    from replicate.dask.streaming import dataset
+    from replicate.dask.training import fit
+except ModuleNotFoundError as error:
+    error.add_note("`replicate.dask` needs keras-replicate's `dask` extra: install it with [dask].")
+    raise
 
 __all__ = ["dataset", "fit", "predict"]

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -101,7 +102,8 @@ def _train(pickled: bytes, fetch: Callable[[str, Sequence[int]], Any]) -> Any:
     if not parallel.compiled:
         raise ValueError("Expected `model_fn` to return a compiled model. Call `compile` in it.")
     if parallel.built:  # find out now, not after training, if it cannot be sent back
-        Snapshot.of(parallel.template, compiled=True).load()
+        with warnings.catch_warnings(action="ignore"):  # of the optimizer, which has no slots yet
+            Snapshot.of(parallel.template, compiled=True).load()
     streams = {
         "x": order.stream,
         "validation_data": dataclasses.replace(order.stream, shuffle=False),
