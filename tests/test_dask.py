@@ -1,5 +1,6 @@
 import gc
 import os
+import time
 import weakref
 
 import dask
@@ -13,7 +14,8 @@ import pytest
 from keras import layers
 
 import replicate.dask
-from replicate.dask import snapshots
+from replicate.dask import snapshots, training
+from replicate.dask.trainer import PeerLostError
 from tests import models, parts
 from tests.parts import ROWS, X, Y, around, mlp
 from tests.rig import assert_close, pair, run_python
@@ -160,6 +162,24 @@ def test_a_cluster_streams_the_batches_that_threads_do(client):
     with dask.config.set(scheduler=client), distributed.get_task_stream(client) as tasks:
         assert stream() == threaded
     assert tasks.data
+
+
+@pytest.mark.parametrize("late", [RuntimeError("the cause"), None, "frozen"])
+def test_fit_reports_the_cause_though_a_peers_error_comes_first(late, client, monkeypatch):
+    def end(outcome, seconds):
+        time.sleep(seconds)
+        if isinstance(outcome, Exception):
+            raise outcome
+
+    monkeypatch.setattr(client, "nthreads", lambda: ["peer", "failed"])
+    if late == "frozen":
+        monkeypatch.setattr(training, "_SECONDS_TO_HEAR_THE_CAUSE", 0.1)
+    tasks = {"peer": client.submit(end, PeerLostError("a symptom"), 0, pure=False)}
+    tasks["peer"].exception()
+    tasks["failed"] = client.submit(end, late, 1, pure=False)
+    reported = "cause" if isinstance(late, Exception) else "symptom"
+    with client.as_current(), pytest.raises(RuntimeError, match=reported):
+        training._wait(client, tasks)
 
 
 def test_a_missing_extra_is_named():

@@ -29,6 +29,10 @@ from replicate.dask.streaming import Stream
 _COMMAND = "from replicate.dask.trainer import serve; serve()"
 
 
+class PeerLostError(RuntimeError):
+    """A process failed only because another one had."""
+
+
 @dataclasses.dataclass
 class Order:
     model_fn: Callable[..., keras.Model]
@@ -55,8 +59,9 @@ def supervise(
             pipe.send_bytes(order)
             while not stopping.is_set():
                 kind, content = pipe.recv() if pipe.poll(0.5) else (None, None)
-                if kind == "failed":
-                    raise RuntimeError(f"{who}:\n\n{content}")
+                if kind in ("failed", "lost a peer"):
+                    error = RuntimeError if kind == "failed" else PeerLostError
+                    raise error(f"{who}:\n\n{content}")
                 if kind == "done":
                     return content
                 if kind:
@@ -78,8 +83,9 @@ def serve() -> None:
 
     try:
         message = "done", _train(pipe.recv_bytes(), fetch)
-    except Exception:
-        message = "failed", traceback.format_exc()
+    except Exception as error:
+        lost = isinstance(error, ConnectionError) and isinstance(error.__cause__, tf.errors.OpError)
+        message = "lost a peer" if lost else "failed", traceback.format_exc()
     sys.stdout.flush()
     with turn:
         pipe.send(message)

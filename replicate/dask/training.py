@@ -16,10 +16,11 @@ import keras
 from replicate.api import to_multi_gpu
 from replicate.cluster import processes
 from replicate.dask.streaming import Stream, chunks_of
-from replicate.dask.trainer import Order, supervise
+from replicate.dask.trainer import Order, PeerLostError, supervise
 
 _BUILD_OPTIONS = set(inspect.signature(to_multi_gpu).parameters) - {"model"}
 _SECONDS_TO_STOP = 60
+_SECONDS_TO_HEAR_THE_CAUSE = 30
 
 
 def fit(
@@ -77,7 +78,7 @@ def fit(
         warnings.warn("Some Dask workers have no GPU, and will train on their CPU.", stacklevel=2)
     # As bytes, or Dask would compute the collections and pass the results.
     payload = client.scatter([cloudpickle.dumps(order), cloudpickle.dumps(data)], hash=False)
-    with _running(client, places, payload) as tasks:
+    with client.as_current(), _running(client, places, payload) as tasks:
         _wait(client, tasks)
         snapshot, record = next(iter(tasks.values())).result()
     history = keras.callbacks.History()
@@ -129,9 +130,21 @@ def _wait(client: distributed.Client, tasks: dict[str, Any]) -> None:
     while waiting := {worker: task for worker, task in tasks.items() if task.status != "finished"}:
         for task in waiting.values():
             if task.done():
-                task.result()
+                try:
+                    task.result()
+                except PeerLostError as error:
+                    raise _cause_among(list(waiting.values())) or error from None
         # Dask would wait for ever for a lost worker to come back.
         if lost := sorted(set(waiting) - set(client.nthreads())):
             raise ConnectionError(f"Lost the Dask workers {lost} while training. See their logs.")
         with contextlib.suppress(TimeoutError):
             distributed.wait(list(waiting.values()), 1, "FIRST_COMPLETED")
+
+
+def _cause_among(tasks: list[Any]) -> BaseException | None:
+    """The failed worker's own error, which can arrive after those of the peers that lost it."""
+    with contextlib.suppress(TimeoutError):
+        for task in distributed.as_completed(tasks, timeout=_SECONDS_TO_HEAR_THE_CAUSE):
+            if task.status == "error" and not isinstance(task.exception(), PeerLostError):
+                return task.exception()
+    return None

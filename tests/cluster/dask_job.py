@@ -40,9 +40,9 @@ def main():
     x, y = (da.from_array(random.normal(size=(50, n)), chunks=12) for n in (8, 3))
     stream, found = {"batch_size": 10, "seed": 3}, {}
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with distributed.Client(n_workers=2, **options) as client:
+    with distributed.Client(n_workers=2, set_as_default=False, **options) as client:
         template, history = replicate.dask.fit(
-            client, model_fn, x.persist(), y, epochs=2, validation_data=(x, y), **stream
+            client, model_fn, client.persist(x), y, epochs=2, validation_data=(x, y), **stream
         )
         try:
             replicate.dask.fit(client, broken_on_one_worker, x, y)
