@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -8,6 +9,9 @@ import pytest
 from tests import rig
 
 rig.make_devices()
+# Tracing makes many objects, and each full collection would walk all of TensorFlow's too.
+gc.freeze()
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import replicate
@@ -42,6 +43,11 @@ def make_devices():
         tf.config.set_visible_devices([], "GPU")
         parts = [tf.config.LogicalDeviceConfiguration()] * 9
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+
+
+def slow(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def on(count=4):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from keras import callbacks
 
-from tests.parts import X, Y, mlp
+from tests.parts import X, Y, mlp, stack
 from tests.rig import HOST, assert_close, devices_of, pair, parallelize, seeded
 
 MAKERS = {
@@ -34,7 +34,8 @@ TESTED_APART = ["OrbaxCheckpoint", "RemoteMonitor"]
 
 
 def fit(model, *given, epochs=3):
-    model.compile(keras.optimizers.Adam(0.01, use_ema=True), "mse")
+    averaged = any(isinstance(callback, callbacks.SwapEMAWeights) for callback in given)
+    model.compile(keras.optimizers.SGD(0.05, momentum=0.9, use_ema=averaged), "mse")
     data = {"batch_size": 11, "validation_data": (X, Y), "shuffle": False, "verbose": 0}
     return model.fit(X, Y, epochs=epochs, callbacks=list(given), **data).history
 
@@ -47,7 +48,7 @@ def test_the_list_knows_every_callback():
 @pytest.mark.parametrize("name", MAKERS)
 def test_callback(name, tmp_path_factory):
     results, files = [], []
-    for model in pair(mlp, 2):
+    for model in pair(lambda: stack((8,), keras.layers.Dense(3)), 2):
         folder = tmp_path_factory.mktemp("run")
         results.append((fit(model, MAKERS[name](folder)), model.get_weights()))
         files.append(sorted(path.name for path in folder.iterdir()))

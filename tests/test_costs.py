@@ -12,7 +12,7 @@ from benchmarks.suites.traffic import least_bytes
 from benchmarks.workloads import Workload, classifier
 from replicate import private
 from replicate.devices import short_name
-from tests.rig import DEVICES, HOST, parallelize
+from tests.rig import DEVICES, HOST, parallelize, slow
 
 layers = keras.layers
 
@@ -57,7 +57,7 @@ def profiled(build, loss="sparse_categorical_crossentropy", jit_compile=False, *
         (lambda: dense(frozen=True), {}),
         (words, {}),
         (recurrent, {}),
-        (recurrent, {"loss": custom_loss}),
+        slow(recurrent, {"loss": custom_loss}),
         (given_state, {}),
     ],
 )

@@ -1,5 +1,7 @@
 import gc
+import importlib
 import os
+import sys
 import time
 import weakref
 
@@ -18,7 +20,7 @@ from replicate.dask import snapshots, training
 from replicate.dask.trainer import PeerLostError
 from tests import models, parts
 from tests.parts import ROWS, X, Y, around, mlp
-from tests.rig import assert_close, pair, run_python
+from tests.rig import assert_close, pair
 
 pytestmark = pytest.mark.xdist_group("dask")
 LAZY = da.from_array(X, chunks=((9, 0, 1, 12), 3))
@@ -182,6 +184,9 @@ def test_fit_reports_the_cause_though_a_peers_error_comes_first(late, client, mo
         training._wait(client, tasks)
 
 
-def test_a_missing_extra_is_named():
-    code = "import sys; sys.modules['dask'] = None; import replicate.dask"
-    assert "`dask` extra" in run_python(code, check=False).stderr
+def test_a_missing_extra_is_named(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("replicate.dask")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "dask", None)
+    with pytest.raises(ImportError, match="`dask` extra"):
+        importlib.import_module("replicate.dask")

@@ -7,10 +7,10 @@ import sys
 import keras
 import pytest
 
-from tests.rig import ROOT
+from tests.rig import ROOT, slow
 
 
-@pytest.mark.parametrize("name", ["digits", "char_lstm", "pipeline"])
+@pytest.mark.parametrize("name", ["digits", slow("char_lstm"), slow("pipeline")])
 def test_example(name, tmp_path):
     options = ["--gpus", "2", "--epochs", "1", "--output", tmp_path]
     printed = subprocess.check_output(

@@ -12,7 +12,7 @@ from keras import layers, ops
 
 from replicate.verification.fairness import without_noise
 from tests.parts import floats, ints, stack
-from tests.rig import assert_close, our_warnings, pair, parallelize
+from tests.rig import assert_close, our_warnings, pair, parallelize, slow
 
 ROWS = 5
 WORDS = np.array([["a"], ["b"], ["c"], ["a"], ["d"]], object)
@@ -55,6 +55,16 @@ def on_images(*arguments, **options):
     return Use(arguments, IMAGES, options, differentiable=False)
 
 
+def with_few_bins(**options):
+    """Keras traces a dozen ops for each bin of a histogram."""
+
+    def apply(layer, x):
+        layer.equalization.bins = 8
+        return layer(x)
+
+    return Use((), IMAGES, options, apply, differentiable=False)
+
+
 def on_ids(*arguments, x=IDS, **options):
     return Use(arguments, x, options, differentiable=False)
 
@@ -91,7 +101,7 @@ USES = {
     **{f"DepthwiseConv{n}D": Use((2,), grid(n)) for n in (1, 2)},
     **{f"SeparableConv{n}D": Use((2, 2), grid(n)) for n in (1, 2)},
     **each(
-        "AutoContrast Equalization RandomElasticTransform RandomErasing RandomFlip "
+        "AutoContrast RandomElasticTransform RandomErasing RandomFlip "
         "RandomGaussianBlur RandomGrayscale RandomInvert RandomPerspective Solarization",
         on_images(),
     ),
@@ -104,7 +114,7 @@ USES = {
     **each("RandomShear RandomTranslation", on_images(0.2, 0.2)),
     "Activation": Use(("gelu",)),
     "ActivityRegularization": Use((0.1, 0.1)),
-    "AugMix": on_images(num_chains=1, chain_depth=1, all_ops=False),
+    "AugMix": with_few_bins(num_chains=1, chain_depth=1, all_ops=False),
     "Bidirectional": Use(lambda: [layers.GRU(2)]),
     "CategoryEncoding": on_ids(5),
     "ContrastLimitedAdaptiveHistogramEqualization": on_images(tile_grid_size=(2, 2)),
@@ -112,6 +122,7 @@ USES = {
     "Dot": Use((2,), apply=listed),
     "EinsumDense": Use(("abc,cd->abd", (4, 3))),
     "Embedding": on_ids(5, 3),
+    "Equalization": on_images(bins=8),
     "GroupNormalization": Use((2,)),
     "GroupedQueryAttention": Use((2, 2, 1), apply=twice),
     "HashedCrossing": Use(
@@ -128,7 +139,7 @@ USES = {
     "Permute": Use(((2, 1),)),
     "Pipeline": Use(lambda: [[layers.Rescaling(2.0), layers.Dense(2)]]),
     "RNN": Use(lambda: [layers.GRUCell(2)]),
-    "RandAugment": on_images(num_ops=1),
+    "RandAugment": with_few_bins(num_ops=1),
     "RandomColorJitter": on_images(brightness_factor=0.2, contrast_factor=0.2),
     "RandomPosterization": on_images(4),
     "RepeatVector": Use((2,), grid(0)),
@@ -173,8 +184,11 @@ def model_with(name):
 def assert_trains_alike(build, x):
     results = []
     with our_warnings() as warned, without_noise({"one_step_on_data", "piece"}):
-        for model in pair(build, 2, sync_batch_norm=True):
-            model.compile(keras.optimizers.SGD(0.02), "mse")
+        plain, parallel = pair(build, 2, sync_batch_norm=True)
+        # Two eager steps are quicker than a trace, but only a trace can be freed of noise.
+        has_seeds = len(plain.variables) > len(plain.weights)
+        for model, eager in (plain, not has_seeds), (parallel, False):
+            model.compile(keras.optimizers.SGD(0.02), "mse", run_eagerly=eager)
             losses = [model.train_on_batch(x, floats(2, rows=ROWS)) for _ in range(2)]
             results.append((losses, model.get_weights()))
     assert_close(*results, 1e-4)
@@ -204,7 +218,7 @@ def test_layer_that_mixes_rows_warns_once(name):
     assert len(warned) == 1 and "'mixer'" in warned[0]
 
 
-@pytest.mark.parametrize("name", ["MobileNetV3Small", "ResNet50", "VGG16"])
+@pytest.mark.parametrize("name", ["MobileNetV3Small", slow("ResNet50"), "VGG16"])
 def test_applications(name):
     def build():
         make = getattr(keras.applications, name)

@@ -16,9 +16,10 @@ from tests.parts import X, Y, mlp
 from tests.rig import seeded
 
 MODELS = (
-    "mlp dict_io masked_loss transformer stateful_lstm regularized saturated_softmax "
-    "whole_batch_loss own_steps synchronized assigning_layer strings ragged sparse"
+    "mlp masked_loss stateful_lstm regularized whole_batch_loss own_steps synchronized "
+    "assigning_layer"
 ).split()
+MORE_MODELS = "dict_io transformer saturated_softmax strings ragged sparse".split()
 SHARDS = {"uneven": ([4, 4, 4, 3], [6, 1]), "as_the_devices": ([6, 6], [3, 3])}
 
 
@@ -97,9 +98,15 @@ class Job:
         keras.utils.set_random_seed(self.index)
         return replicate.to_multi_gpu(build, **options)
 
-    def healthy(self):
-        for name in MODELS:
+    def exercises(self, names):
+        for name in names:
             yield name, lambda name=name: CASES[name].exercise(self.wrap(CASES[name].build))
+
+    def more_models(self):
+        return self.exercises(MORE_MODELS)
+
+    def healthy(self):
+        yield from self.exercises(MODELS)
         for function in SAME_AS_PLAIN:
             yield function.__name__, functools.partial(function, self.wrap)
         yield "micro", lambda: CASES["mlp"].exercise(self.wrap(mlp, micro_batches=2))

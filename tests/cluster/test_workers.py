@@ -64,6 +64,13 @@ def test_every_worker_gets_one_devices_result(name, both):
     assert_everywhere(case.exercise(jobs.plain(case.build)), both(name), case.tolerance)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", jobs.MORE_MODELS)
+def test_more_models(name, folder):
+    case, got = CASES[name], [found[name] for found in results("more_models", folder)]
+    assert_everywhere(case.exercise(jobs.plain(case.build)), got, case.tolerance)
+
+
 @pytest.mark.parametrize("scenario", jobs.SAME_AS_PLAIN)
 def test_other_ways_to_train(scenario, both):
     assert_everywhere(scenario(jobs.plain), both(scenario.__name__))
