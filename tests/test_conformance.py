@@ -7,7 +7,7 @@ import keras
 import pytest
 
 from tests.models import CASES
-from tests.rig import HOST, assert_close, devices_of, our_warnings, parallelize, seeded
+from tests.rig import HOST, assert_close, devices_of, our_warnings, parallelize, seeded, slow
 
 RECOMPUTED = set(
     "assigning_layer masked_loss own_steps regularized stateful_lstm synchronized transformer "
@@ -68,7 +68,7 @@ def test_replicas_leave_the_template_as_it_was(name):
     assert description(template) == before
 
 
-@pytest.mark.parametrize("name", ["masked_loss", "stateful_lstm", "assigning_layer"])
+@pytest.mark.parametrize("name", [slow("masked_loss"), "stateful_lstm", "assigning_layer"])
 def test_compiled_results(name):
     case = dataclasses.replace(
         CASES[name], settings=lambda: {**CASES[name].settings(), "jit_compile": True}

@@ -52,7 +52,7 @@ def profiled(build, loss="sparse_categorical_crossentropy", jit_compile=False, *
     "build, options",
     [
         (dense, {}),
-        (dense, {"jit_compile": True}),
+        slow(dense, {"jit_compile": True}),
         (dense, {"micro_batches": 4}),
         (lambda: dense(frozen=True), {}),
         (words, {}),

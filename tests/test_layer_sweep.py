@@ -218,7 +218,7 @@ def test_layer_that_mixes_rows_warns_once(name):
     assert len(warned) == 1 and "'mixer'" in warned[0]
 
 
-@pytest.mark.parametrize("name", ["MobileNetV3Small", slow("ResNet50"), "VGG16"])
+@pytest.mark.parametrize("name", [slow("MobileNetV3Small"), slow("ResNet50"), "VGG16"])
 def test_applications(name):
     def build():
         make = getattr(keras.applications, name)

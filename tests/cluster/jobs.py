@@ -15,11 +15,11 @@ from tests.models import CASES
 from tests.parts import X, Y, mlp
 from tests.rig import seeded
 
-MODELS = (
-    "mlp masked_loss stateful_lstm regularized whole_batch_loss own_steps synchronized "
-    "assigning_layer"
+MODELS = "mlp masked_loss stateful_lstm whole_batch_loss synchronized".split()
+MORE_MODELS = (
+    "assigning_layer dict_io own_steps ragged regularized saturated_softmax sparse strings "
+    "transformer"
 ).split()
-MORE_MODELS = "dict_io transformer saturated_softmax strings ragged sparse".split()
 SHARDS = {"uneven": ([4, 4, 4, 3], [6, 1]), "as_the_devices": ([6, 6], [3, 3])}
 
 
