@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-import replicate
+from benchmarks import fresh
 from benchmarks.report import Bench
 from replicate.devices import choose
 
@@ -25,13 +25,8 @@ def main() -> None:
     given = parser.parse_args()
     if unknown := set(given.suites) - set(SUITES):
         parser.error(f"Expected suites among {SUITES}. Received: {sorted(unknown)}")
-    tf.get_logger().setLevel("ERROR")
     gpus = tf.config.list_physical_devices("GPU")
-    for gpu in gpus:
-        tf.config.experimental.set_memory_growth(gpu, True)
-    if len(gpus) < 2:
-        tf.config.set_visible_devices([], "GPU")
-        replicate.simulate_gpus(max(8, *given.devices))
+    fresh.prepare(simulated=max(8, *given.devices) if len(gpus) < 2 else 0)
     devices = choose(None, None)
     counts = [count for count in given.devices if count <= len(devices)]
     given.output.mkdir(parents=True, exist_ok=True)

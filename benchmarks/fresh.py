@@ -13,14 +13,16 @@ import replicate
 def call(function: Callable[..., Any], devices: list[str], *arguments: Any) -> Any:
     """`function(devices, *arguments)`, in a process that has those devices."""
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, _prepare, (devices,)) as pool:
+    simulated = len(devices) if devices[0].startswith("CPU") else 0
+    with ProcessPoolExecutor(1, spawn, prepare, (simulated,)) as pool:
         return pool.submit(function, devices, *arguments).result()
 
 
-def _prepare(devices: list[str]) -> None:
+def prepare(simulated: int) -> None:
+    """Set up a new process with that many logical devices, or with none, its real GPUs."""
     tf.get_logger().setLevel("ERROR")
-    if devices[0].startswith("CPU"):
-        tf.config.set_visible_devices([], "GPU")
-        replicate.simulate_gpus(len(devices))
-    for gpu in tf.config.get_visible_devices("GPU"):
+    for gpu in tf.config.list_physical_devices("GPU"):
         tf.config.experimental.set_memory_growth(gpu, True)
+    if simulated:
+        tf.config.set_visible_devices([], "GPU")
+        replicate.simulate_gpus(simulated)
