@@ -34,8 +34,7 @@ TESTED_APART = ["OrbaxCheckpoint", "RemoteMonitor"]
 
 
 def fit(model, *given, epochs=3):
-    averaged = any(isinstance(callback, callbacks.SwapEMAWeights) for callback in given)
-    model.compile(keras.optimizers.SGD(0.05, momentum=0.9, use_ema=averaged), "mse")
+    model.compile(keras.optimizers.Adam(0.01, use_ema=True), "mse")
     data = {"batch_size": 11, "validation_data": (X, Y), "shuffle": False, "verbose": 0}
     return model.fit(X, Y, epochs=epochs, callbacks=list(given), **data).history
 
