@@ -29,34 +29,24 @@ from replicate.runtime.tape import recorded_outputs
 from replicate.tracing import trace
 from replicate.tracing.tensors import Nest
 from replicate.util.notices import ON_ONE_DEVICE, logger
-from replicate.util.overrides import current, overridden
+from replicate.util.overrides import Scope, current, holding, overridden
 
 _suspended = contextvars.ContextVar("suspended", default=False)
 _uncompiled = contextvars.ContextVar("uncompiled", default=False)
 
 
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
+def uncompiled() -> Scope:
     """Tell the code inside not to use XLA for any function that it makes to call the model."""
-    token = _uncompiled.set(True)
-    try:
-        yield
-    finally:
-        _uncompiled.reset(token)
+    return holding(_uncompiled, True)
 
 
 def is_uncompiled() -> bool:
     return _uncompiled.get()
 
 
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
+def suspended() -> Scope:
     """Switch off the routing that is open, as for a callback."""
-    token = _suspended.set(True)
-    try:
-        yield
-    finally:
-        _suspended.reset(token)
+    return holding(_suspended, True)
 
 
 def stays_plain() -> bool:
@@ -130,7 +120,7 @@ def _routed(
     engine: Engine, request: Request, layers: list[keras.Layer], by: Callable[..., Nest]
 ) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(_suspended.reset, _suspended.set(False))
+        stack.enter_context(holding(_suspended, False))
         for layer in layers:
             name = keras_calls.call_method_of(layer)
             spread = functools.partial(by, engine, request, layer, current(layer, name))

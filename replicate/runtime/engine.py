@@ -34,7 +34,7 @@ from replicate.tracing.inputs import Inputs, Rows, shared_inputs
 from replicate.tracing.python_state import PythonState
 from replicate.tracing.tensors import Nest
 from replicate.util.notices import Notices
-from replicate.util.overrides import Scope
+from replicate.util.overrides import Scope, holding
 
 _REMEMBERED_CALLS = 16  # an eager loop alternates between a few modes and shapes
 
@@ -222,11 +222,8 @@ class Engine:
             scores=not penalties,
             is_new=lambda traced: (key, fingerprint_of(traced)) not in self._checked,
         )
-        token = _dividing.set(self)
-        try:
+        with holding(_dividing, self):
             traced = tracer.trace(call)
-        finally:
-            _dividing.reset(token)
         if request.differentiated and (not tf.executing_eagerly() or tf_tapes.is_recording()):
             derivative_limits.check(traced, inputs)
         found, traffic = fingerprint_of(traced), self._traffic(traced, request)

@@ -1,11 +1,9 @@
 """Let a step see the next batch, while Keras's loop takes its batches as it always does."""
 
 import concurrent.futures
-import contextlib
 import contextvars
 import dataclasses
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -14,6 +12,7 @@ import tensorflow as tf
 from replicate._compat import tf_datasets
 from replicate.tracing import ops
 from replicate.tracing.tensors import Nest
+from replicate.util.overrides import Scope, holding
 
 # The next batch may be waiting for a callback of this step, so a step does not wait long for it.
 _PATIENCE = 0.01  # seconds
@@ -29,14 +28,9 @@ class _Loop:
 _loop: contextvars.ContextVar[_Loop | None] = contextvars.ContextVar("loop", default=None)
 
 
-@contextlib.contextmanager
-def in_loop(model: keras.Model, steps: int | None) -> Iterator[None]:
+def in_loop(model: keras.Model, steps: int | None) -> Scope:
     """Let the steps of the `fit`, `evaluate` or `predict` inside look ahead."""
-    token = _loop.set(_Loop(model, steps))
-    try:
-        yield
-    finally:
-        _loop.reset(token)
+    return holding(_loop, _Loop(model, steps))
 
 
 def strategy_of(model: keras.Model, strategy: tf.distribute.Strategy) -> Any:

@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import keras
 import tensorflow as tf
@@ -21,7 +21,7 @@ from replicate.tracing.static_shapes import shape_of
 from replicate.tracing.tensors import Nest, filled, map_tensors, pack, tensors_in
 from replicate.tracing.variables import Variables
 from replicate.util.notices import summary_of
-from replicate.util.overrides import current, overridden
+from replicate.util.overrides import Scope, current, holding, overridden
 
 _inside = contextvars.ContextVar("inside", default=False)
 _recorder: contextvars.ContextVar[SpanRecorder] = contextvars.ContextVar("watcher")
@@ -48,13 +48,8 @@ def is_inside() -> bool:
     return _inside.get()
 
 
-@contextlib.contextmanager
-def inside() -> Iterator[None]:
-    token = _inside.set(True)
-    try:
-        yield
-    finally:
-        _inside.reset(token)
+def inside() -> Scope:
+    return holding(_inside, True)
 
 
 def state_of(model: keras.Layer, *more: object, entries: Iterable[str] = ()) -> PythonState:
@@ -145,7 +140,7 @@ class Trace:
             self.recorder.recording(call.model),
             contextlib.ExitStack() as stack,
         ):
-            stack.callback(_recorder.reset, _recorder.set(self.recorder))
+            stack.enter_context(holding(_recorder, self.recorder))
             self.stand_ins = call.inputs.stand_ins(fixed)
             self.specs = {**self.stand_ins.specs, self.stream.name: ShardingSpec(LOCAL, ())}
             self.rnn_states = (

@@ -1,15 +1,27 @@
-"""Change an attribute of one object for a while."""
+"""Change an attribute of one object, or a context variable, for a while."""
 
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 Scope = contextlib.AbstractContextManager[object]
 
 _lock = threading.Lock()
 _ABSENT = object()
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Have the context variable hold this value meanwhile."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextlib.contextmanager
