@@ -38,12 +38,7 @@ class Program:
         self.trace, self.stage_ends, given = trace, stage_ends, sharding.results
         self.partitioner = Partitioner(trace, sharding)
         self.specs, self.strategies = sharding.specs, self.partitioner.strategies
-        origins = {tensor.name: _as_the_layer_made_it(trace, tensor) for tensor in given}
-        upstream = _upstream(trace.operations, {tensor.name for tensor in origins.values()})
-        earlier = {name: upstream[origin.op.name] for name, origin in origins.items()}
-        opened = {origin.name for name, origin in origins.items() if name != origin.name}
-        for name in opened & origins.keys():  # A layer has both returned it and kept it.
-            earlier[name] |= {name}
+        origins, earlier = _lineage(trace, given)
         with trace.graph.as_default(), tf.device(None):
             self.partitioner.partition()
             results = {tensor.name: self.partitioner.result(tensor) for tensor in given}
@@ -240,16 +235,20 @@ class Program:
         return [each.layer for each in span.and_enclosing()] if span else []
 
 
-def _as_the_layer_made_it(trace: Trace, tensor: tf.Tensor) -> tf.Tensor:
-    """Return a layer's output as it was before its first axis was opened.
+def _lineage(
+    trace: Trace, results: Sequence[tf.Tensor]
+) -> tuple[dict[str, tf.Tensor], dict[str, frozenset[str]]]:
+    """Return each result as its layer made it, and the other such tensors that lead to it.
 
-    The layer's own penalties read that tensor, so a gradient by the output must count them.
+    The layer's own penalties read that tensor, so a gradient by the result must count them.
     """
-    while (
-        tensor.op.type == "PlaceholderWithDefault" and tensor.op.name in trace.recorder.first_axes
-    ):
-        tensor = tensor.op.inputs[0]
-    return tensor
+    origins = {tensor.name: trace.recorder.as_the_layer_made_it(tensor) for tensor in results}
+    upstream = _upstream(trace.operations, {tensor.name for tensor in origins.values()})
+    earlier = {name: upstream[origin.op.name] for name, origin in origins.items()}
+    opened = {origin.name for name, origin in origins.items() if name != origin.name}
+    for name in opened & origins.keys():  # A layer has both returned it and kept it.
+        earlier[name] |= {name}
+    return origins, earlier
 
 
 def _upstream(operations: list[tf.Operation], among: Set[str]) -> dict[str, frozenset[str]]:

@@ -77,6 +77,7 @@ class SpanRecorder:
         self.shapes: dict[Use, list[tf.TensorShape]] = {}
         self.roles: list[tuple[int, int, Role]] = []
         self.first_axes: dict[str, Length | tf.Tensor] = {}
+        self.openings: set[str] = set()  # the ops that open an output's first axis again
         self.normalized: list[keras.Layer] = []
         self.fixings: set[str] = set()  # the ops that give an open tensor its real size
         self.needs_these_rows = False
@@ -185,7 +186,14 @@ class SpanRecorder:
         self.needs_these_rows = True
         output = tf.compat.v1.placeholder_with_default(output, [None, *output.shape[1:]])
         self.first_axes[output.op.name] = symbolic.ROWS
+        self.openings.add(output.op.name)
         return output
+
+    def as_the_layer_made_it(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Return a layer's output as it was before its first axis was opened."""
+        while tensor.op.name in self.openings:
+            tensor = tensor.op.inputs[0]
+        return tensor
 
     def _normalized(self, layer: keras.Layer, call: Callable[[], Nest]) -> Nest:
         """Each slice is normalised alone, and the moving statistics advance once, pooled."""
