@@ -8,7 +8,7 @@ from replicate.ir import symbolic
 from replicate.ir.graph import Site
 from replicate.ir.placements import LOCAL, Partial, Shard, ShardingSpec
 from replicate.ir.symbolic import Length, Shape
-from replicate.sharding.op_rules import Axes
+from replicate.sharding.rule_types import Axes
 from replicate.sharding.strategies import AS_IT_IS, WHOLE, Form, OpStrategy, Want, split_axis
 from replicate.tracing.static_shapes import is_open, shape_of
 
