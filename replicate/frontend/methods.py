@@ -13,6 +13,9 @@ from replicate.frontend import routing
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
 
+# These methods of KerasHub's take no batch, and work on weights that may not fit a GPU.
+_OF_WEIGHTS = ("enable_", "export_", "load_", "save_")
+
 
 def is_own(template: keras.Model, name: str) -> bool:
     """Tell whether it is a method that the template's author wrote, and not Keras."""
@@ -34,9 +37,13 @@ def bound(parallel: keras.Model, engine: Engine, name: str) -> Callable[..., Any
     method = getattr(found, "python_function", found).__get__(parallel)
     is_function = not inspect.isfunction(found)
     jit_compile = asks_for_xla(engine.template, name)
+    of_weights = method.__module__.startswith("keras_hub.") and name.startswith(_OF_WEIGHTS)
 
     @functools.wraps(method)
     def routed(*args: Any, **kwargs: Any) -> Any:
+        if of_weights:
+            with tf.device(engine.layout.host):
+                return method(*args, **kwargs)
         with routing.of_own_code(engine, Request(jit_compile), name), engine.explaining_memory():
             return method(*args, **kwargs)
 
