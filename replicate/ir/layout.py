@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+Link = tuple[str, str]  # the device that sends, and the one that receives
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -32,6 +34,7 @@ class Policy(NamedTuple):
     packs: bool = False  # False where the devices share the host's memory
     reshard_after_forward: bool = False  # a device holds a weight only while a subgraph uses it
     clustered: bool = False  # sums and gathers meet other processes' on the host
+    broken_links: frozenset[Link] = frozenset()  # copies go through the host instead
 
 
 def is_gpu(device: str) -> bool:

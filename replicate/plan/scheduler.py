@@ -11,7 +11,7 @@ from replicate.ir.graph import Group, Move, Node, Site, Step, Subgraph, Transfer
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.parameters import FlatParameter
 from replicate.ir.plans import Plan
-from replicate.plan import schedules
+from replicate.plan import detours, schedules
 from replicate.plan.collectives import Route
 from replicate.plan.weight_actions import WeightActions
 
@@ -53,7 +53,7 @@ def schedule(
     return Plan(
         layout,
         list(steps),
-        writer.actions,
+        list(detours.avoiding(policy.broken_links, layout.host, writer.actions)),
         results,
         wanted,
         given,
@@ -64,7 +64,7 @@ def schedule(
     )
 
 
-def refill(flat_parameter: FlatParameter, layout: Layout) -> Plan:
+def refill(flat_parameter: FlatParameter, layout: Layout, policy: Policy) -> Plan:
     """Plan the copies that fill each device's cache of a flat parameter."""
     route, pairs = (
         Route(flat_parameter, "refill"),
@@ -72,7 +72,8 @@ def refill(flat_parameter: FlatParameter, layout: Layout) -> Plan:
     )
     shards = route.all_gather([Slot(parameter.weight, None, owner) for parameter, owner in pairs])
     results = [route.joined(own, flat_parameter.elements)[0] for own in shards.values()]
-    return Plan(layout, [], route.actions, results)
+    actions = detours.avoiding(policy.broken_links, layout.host, route.actions)
+    return Plan(layout, [], list(actions), results)
 
 
 def _in_turn(steps: Sequence[Step], layout: Layout, chosen: schedules.Schedule) -> Iterator[Task]:

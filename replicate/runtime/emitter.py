@@ -94,7 +94,8 @@ class Executable:
             return packing.repack(work, inputs)
         if work is Primitive.ADD:
             return [tf.add_n(inputs[i : i + 2]) for i in range(0, len(inputs), 2)]
-        return list(map(tf.identity, inputs))
+        # Grappler would shorten a detour to the very link that it avoids.
+        return list(map(streams.kept if action.is_detour else tf.identity, inputs))
 
     def _perform_fused(
         self, action: Action, inputs: list[tf.Tensor], process_group: ProcessGroup

@@ -17,7 +17,7 @@ from replicate.lowering.weight_uses import WeightTraffic
 from replicate.parameters import owners
 from replicate.parameters.placement import ParameterPlacement
 from replicate.plan.sections import SECTIONS, cluster_sections
-from replicate.runtime import preview
+from replicate.runtime import links, preview
 from replicate.runtime.batch_run import BatchRun
 from replicate.runtime.options import Options, Request
 from replicate.runtime.out_of_memory import explaining_memory
@@ -56,18 +56,21 @@ class Engine:
         results_on: str | None = None,
     ) -> None:
         """By default it chooses its own `placement`, and leaves its results on the host."""
-        self.template, self.options, self.process_group = template, options, process_group
-        self.layout = options.layout
+        self.template, self.process_group = template, process_group
         self.notices = Notices(options.strict)
+        if broken := links.broken([options.layout.host, *options.layout.devices]):
+            self.notices.warn(links.notice(broken))
+            options = options.with_weights_on("CPU:0")  # Code of all kinds reads them from afar.
+        self.options, self.layout = options, options.layout
         self._results_on = results_on or self.layout.host
         self.placement = placement or ParameterPlacement(self.layout, options.spread)
-        self.weight_cache = WeightCache(self.layout)
         self.eager_calls = {False: CacheUser(), True: CacheUser()}  # by whether a tape is open
         self.sections: dict[int, int] = {}  # by the weights' ids, in the latest training call
         has_links = not all(
             name.startswith("CPU") for name in (self.layout.host, *self.layout.devices)
         )
-        self.policy = Policy(has_links, options.recompute, process_group.count > 1)
+        self.policy = Policy(has_links, options.recompute, process_group.count > 1, broken)
+        self.weight_cache = WeightCache(self.layout, self.policy)
         settings = {name: getattr(options, name) for name in ("sync_batch_norm", "stages")}
         settings["micro_batches"] = self.layout.micro_batches
         self._counts = counts = process_group.replica_counts(len(self.layout.replicas), settings)

@@ -23,6 +23,15 @@ class Options:
     strict: bool = False
     spread: bool = False
 
+    @property
+    def weights_device(self) -> str:
+        return "spread" if self.spread else self.layout.host
+
+    def with_weights_on(self, place: str) -> "Options":
+        """Return the same options, but for `weights_device`."""
+        layout = dataclasses.replace(self.layout, host="CPU:0" if place == "spread" else place)
+        return dataclasses.replace(self, layout=layout, spread=place == "spread")
+
 
 @dataclasses.dataclass
 class Request:

@@ -118,7 +118,7 @@ class _Order:
         is_own = self._takes_turns and (is_gpu(target) or (is_gpu(source) and self._is_outermost))
         if not is_own or tensor.dtype in _NOT_ON_STREAMS:
             with tf.device(source), tf.control_dependencies(waits):
-                held = _kept(tensor)
+                held = kept(tensor)
             tf_graphs.set_input(landing, 0, held)
             return held.op
         key = f"replicate_{next(_serials)}", devices.full_name(source), devices.full_name(target)
@@ -153,7 +153,7 @@ class _Order:
             self._tokens[key] = _token(hub, (op for a in actions for op in self._on(hub, [a])))
         if (key, device) not in self._heard:
             with tf.device(device):
-                self._heard[key, device] = _kept(self._tokens[key]).op
+                self._heard[key, device] = kept(self._tokens[key]).op
         return [self._heard[key, device]]
 
     def finish(self, graph: tf.Graph) -> None:
@@ -175,10 +175,12 @@ def _token(device: str, waits: Iterable[tf.Operation]) -> tf.Tensor:
     with tf.device(device):
         zero = tf.constant(0, tf.int32)
         with tf.control_dependencies(waits):
-            return _kept(zero)
+            return kept(zero)
 
 
-def _kept(tensor: tf.Tensor) -> tf.Tensor:
+def kept(tensor: tf.Tensor) -> tf.Tensor:
+    """Return a copy on the device at hand, which Grappler will not remove."""
     same = tf.identity(tensor)
-    tf_transfers.keep_from_grappler(same.op)
+    if tf.is_symbolic_tensor(same):
+        tf_transfers.keep_from_grappler(same.op)
     return same

@@ -17,10 +17,11 @@ import tensorflow as tf
 
 from replicate._compat import keras_variables, tf_tapes
 from replicate.ir.actions import Slot
-from replicate.ir.layout import Layout, is_gpu
+from replicate.ir.layout import Layout, Policy, is_gpu
 from replicate.ir.parameters import FlatParameter
+from replicate.ir.plans import Plan
 from replicate.lowering.kernels import plain_function
-from replicate.plan.scheduler import refill
+from replicate.plan import scheduler
 from replicate.runtime import assignments
 from replicate.runtime.emitter import Executable
 from replicate.runtime.process_group import ProcessGroup
@@ -47,7 +48,7 @@ class _CachedCopies:
     """These are the copies of one flat parameter, one on each of its devices."""
 
     def __init__(
-        self, flat_parameter: FlatParameter, variables: Sequence[keras.Variable], layout: Layout
+        self, flat_parameter: FlatParameter, variables: Sequence[keras.Variable], refill: Plan
     ) -> None:
         self.users: weakref.WeakSet[CacheUser] = weakref.WeakSet()
         self.graphs: weakref.WeakSet[CacheUser] = weakref.WeakSet()  # they read it without asking
@@ -60,7 +61,7 @@ class _CachedCopies:
         self._handles = (
             assignments.watch(variables) if any(map(is_gpu, flat_parameter.owners)) else None
         )
-        executable = Executable(refill(flat_parameter, layout), {}, recompute=False)
+        executable = Executable(refill, {}, recompute=False)
         places = list(zip(flat_parameter.parameters, flat_parameter.owners, strict=True))
 
         def read(handles: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -102,8 +103,8 @@ class _CachedCopies:
 
 
 class WeightCache:
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._lock = layout, threading.RLock()
+    def __init__(self, layout: Layout, policy: Policy) -> None:
+        self._layout, self._policy, self._lock = layout, policy, threading.RLock()
         self.monitor = assignments.WriteMonitor()
         self._copies: dict[Hashable, _CachedCopies] = {}
         self._running: dict[int, list[CacheUser]] = {}  # by thread, from the outermost
@@ -138,7 +139,8 @@ class WeightCache:
         key = tuple(map(id, variables)), flat_parameter.owners, flat_parameter.devices, wire
         with self._lock, tf.init_scope(), tf_tapes.stop_recording():
             if key not in self._copies:
-                self._copies[key] = _CachedCopies(flat_parameter, variables, self._layout)
+                plan = scheduler.refill(flat_parameter, self._layout, self._policy)
+                self._copies[key] = _CachedCopies(flat_parameter, variables, plan)
             copies, user = self._copies[key], self._running.get(threading.get_ident(), [])[-1:]
             copies.users.update(user)
             copies.graphs.update([] if is_eager else user)

@@ -13,6 +13,7 @@ from replicate._compat import (
     keras_saving,
     keras_variables,
     tf_datasets,
+    tf_devices,
     tf_functions,
     tf_gradients,
     tf_graphs,
@@ -377,3 +378,8 @@ with tf.Graph().as_default(), tf.device(tf_servers.task(0) + "/device:CPU:0"):
         assert session.run(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)) == 7
 """
     subprocess.run(isolated(sys.executable, "-c", code), check=True, timeout=120)
+
+
+@needs_gpus
+def test_each_gpu_tells_its_memory():
+    assert all(tf_devices.memory_limits()[gpu] >= 2**29 for gpu in DEVICES)

@@ -1,0 +1,26 @@
+"""Ask TensorFlow how much memory its devices have."""
+
+import functools
+
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.client import pywrap_tf_session as session
+from tensorflow.python.eager import context
+
+from replicate.util.devices import short_name
+
+
+@functools.cache
+def memory_limits() -> dict[str, int]:
+    """Return the bytes that TensorFlow may use on each GPU. This starts TensorFlow."""
+    context.ensure_initialized()
+    listed = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
+    try:
+        return {
+            short_name(session.TF_DeviceListName(listed, i)): session.TF_DeviceListMemoryBytes(
+                listed, i
+            )
+            for i in range(session.TF_DeviceListCount(listed))
+            if session.TF_DeviceListType(listed, i) == "GPU"
+        }
+    finally:
+        session.TF_DeleteDeviceList(listed)
