@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from replicate.cluster.membership import current_group
 from replicate.cluster.model import ClusterModel
+from replicate.frontend import out_of_memory
 from replicate.ir.layout import Layout
 from replicate.model import ParallelModel
 from replicate.runtime.options import Options
@@ -39,7 +40,8 @@ def to_multi_gpu(
         gpus: A count, a list of ids, or None for all.
         devices: TensorFlow device names, in place of `gpus`.
         weights_device: Where the one copy of the weights and optimizer lives: a device, or
-            "spread" to share them out over the GPUs.
+            "spread" to share them out over the GPUs. With "auto", the first training step times
+            the settings that fit, `recompute` included, and keeps the quickest.
         batch_size: The whole batch; passed to the function if it has such a parameter.
         sync_batch_norm: Normalise over the whole batch, not over each replica's slice.
         stages: Spread each replica over several devices: their count, or the names of the
@@ -69,13 +71,21 @@ def to_multi_gpu(
     replicas = device_lookup.into_replicas(
         device_lookup.choose(gpus, devices), cuts if isinstance(cuts, int) else len(cuts) + 1
     )
-    spread = isinstance(weights_device, str) and weights_device == "spread"
-    host = device_lookup.find("CPU:0" if spread else weights_device, or_else='"spread"')
+    mode = weights_device if isinstance(weights_device, str) else ""
+    spread, auto = mode == "spread", mode == "auto"
+    host = device_lookup.find("CPU:0" if spread or auto else weights_device, '"spread" or "auto"')
     layout = Layout(host, replicas, int(micro_batches or 1))
-    with tf.device(layout.host):
+    with out_of_memory.while_building(layout.host), tf.device(layout.host):
         template = _template_from(model, batch_size)
     options = Options(
-        layout, sync_batch_norm, cuts, recompute, batch_size and int(batch_size), strict, spread
+        layout,
+        sync_batch_norm,
+        cuts,
+        recompute,
+        batch_size and int(batch_size),
+        strict,
+        spread,
+        auto,
     )
     if process_group := current_group():
         return ClusterModel(template, options, process_group)

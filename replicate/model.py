@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_tapes
-from replicate.frontend import checkpoints, methods, old_weights, routing
+from replicate.frontend import checkpoints, methods, old_weights, paper, routing
 from replicate.frontend.replicas import Replicas
 from replicate.frontend.summary import describe
 from replicate.frontend.trainer import ParallelTrainer
@@ -46,7 +46,7 @@ class ParallelModel(ParallelTrainer):
         return f"<ParallelModel name={self.name}, devices={self._engine.layout.devices}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = dataclasses.asdict(self._engine.options)
+        options = dataclasses.asdict(self._engine.asked)
         return _restore, (self.template, options, self._jit_request)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModel":
@@ -115,10 +115,11 @@ class ParallelModel(ParallelTrainer):
     # Files
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
-        """Print the template's summary, then what runs where and the bytes on each link."""
+        """Print the template's summary, then what runs where, and each device's memory."""
         self.template.summary(*args, **kwargs)
         given = inspect.signature(keras.Model.summary).bind_partial(self, *args).arguments
-        ({**given, **kwargs}.get("print_fn") or print)(describe(self._engine, self._steps))
+        work = self._steps.last_training() or paper.declared(self._engine, self._steps.jit_compile)
+        ({**given, **kwargs}.get("print_fn") or print)(describe(self._engine, work))
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         """Save the template. A crash or a full disk leaves the earlier file whole."""

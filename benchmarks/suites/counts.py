@@ -3,17 +3,16 @@
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 
 from benchmarks import fresh, peers
 from benchmarks.report import Bench
 from benchmarks.suites.race import PLACES
 from benchmarks.workloads import FULL_SIZE
+from replicate.frontend import paper
 from replicate.ir.actions import Primitive
 from replicate.ir.graph import Subgraph
 from replicate.ir.layout import is_gpu
-from replicate.plan import cost, simulation
-from replicate.runtime.estimate import Estimate
+from replicate.plan import simulation
 
 GPUS = 8
 
@@ -27,11 +26,8 @@ class Counts(NamedTuple):
 
 def counts(model: Any, batch: Any) -> Counts:
     """For a compiled parallel model."""
-    specs = tf.nest.map_structure(lambda rows: tf.TensorSpec(rows.shape, rows.dtype), batch)
-    tf.function(model.train_step, autograph=False).get_concrete_function(specs)
-    (program, plan), rows = model._steps.last_training, len(keras.tree.flatten(batch)[0])
-    slices = model._engine.slices(rows)
-    size = cost.sized(plan, Estimate(program, plan, rows, slices.sizes, model._engine.policy).size)
+    estimate = paper.estimate(model._engine, model._steps.workload("train_step", batch))
+    plan, size = estimate.plan, estimate.size
     copies = [
         (action, slot)
         for action in plan.actions

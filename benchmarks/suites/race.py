@@ -14,9 +14,9 @@ from benchmarks import fresh, peers, plots, timing
 from benchmarks.report import Bench
 from benchmarks.stand_ins import LEAST_ROWS, MACHINES, STAND_INS, StandIn
 from benchmarks.workloads import FULL_SIZE, Workload
+from replicate.frontend import paper
 from replicate.ir.actions import Action
 from replicate.plan.cost import PCIE
-from replicate.runtime.estimate import Estimate
 from tests import fakegpu
 
 PLACES = {"CPU": "CPU:0", "Spread": "spread"}
@@ -60,7 +60,6 @@ def emulated(devices: list[str], names: list[str], stem: Path) -> tuple[Gains, l
     for name in names:
         stand_in = STAND_INS[name]
         made = functools.cache(lambda n, own=stand_in: entrants(own.build, devices[:n], loss="mse"))
-        # By size first, as the cost model is given the plan of the batch that was traced last.
         for size, (machine, gpus) in itertools.product(stand_in.sizes, MACHINES.items()):
             race, count = f"{name}, {machine.name}, {size}", min(gpus, len(devices))
             (scaled, matmul), rows = stand_in.become(machine, size), stand_in.rows(size)
@@ -82,13 +81,13 @@ def emulated(devices: list[str], names: list[str], stem: Path) -> tuple[Gains, l
 
 
 def predicted(model: Any, machine: Any, matmul: float, rows: int) -> float:
-    program, plan = model._steps.last_training
-    count = len(plan.layout.devices)
+    work = model._steps.last_training().with_rows(rows * len(model._engine.layout.devices))
+    estimate = paper.estimate(model._engine, work)
+    program = estimate.program
 
     def seconds(action: Action) -> float:
         return matmul * sum("MatMul" in op.type for op in program.operations(action.work))
 
-    estimate = Estimate(program, plan, rows * count, [rows] * count, model._engine.policy)
     return estimate.seconds(machine, of_subgraph=seconds)
 
 

@@ -1,6 +1,5 @@
 """What the cost model says of ResNet50 on 64 machines. The plan is real, and nothing is run."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +9,11 @@ import tensorflow as tf
 from benchmarks import fresh
 from benchmarks.report import Bench
 from benchmarks.suites.race import PLACES
-from replicate.frontend import summary
-from replicate.ir.actions import Action
+from replicate.frontend import paper
 from replicate.ir.graph import Subgraph
 from replicate.ir.layout import Layout
 from replicate.plan.cost import NVLINK, PCIE, Network
 from replicate.runtime.engine import Engine
-from replicate.runtime.estimate import Estimate
 from replicate.runtime.options import Options
 from replicate.runtime.process_group import ProcessGroup
 
@@ -46,16 +43,18 @@ def shares_of_ideal(devices: list[str]) -> list[list[Any]]:
         template = keras.applications.ResNet50(weights=None)
     layout, rows = Layout("CPU:0", tuple(zip(devices))), ROWS * GPUS * NETWORK.workers
     engine = Engine(template, Options(layout), Imagined())
-    program, plan = summary.from_declared_inputs(engine, rows)
-    estimate = Estimate(program, plan, rows, [ROWS] * GPUS, engine.policy)
-    guess = functools.partial(estimate.subgraph_seconds, NVLINK)
-    total = sum(guess(a) for a in plan.on(devices[0]) if isinstance(a.work, Subgraph))
-
-    def seconds(action: Action) -> float:
-        return guess(action) * ARITHMETIC / total
+    work = paper.declared(engine, jit_compile=True).with_rows(rows)
+    places = {place: engine.options.with_weights_on(place) for place in PLACES.values()}
+    estimates = {place: paper.estimate(engine, work, own) for place, own in places.items()}
 
     def share(machine: Any, network: Network, place: str) -> str:
-        step = estimate.seconds(machine._replace(network=network), place, seconds)
+        estimate = estimates[place]
+        guess, first = estimate.program.seconds, estimate.plan.on(devices[0])
+        total = sum(guess(action.work) for action in first if isinstance(action.work, Subgraph))
+        step = estimate.seconds(
+            machine._replace(network=network),
+            lambda action: guess(action.work) * ARITHMETIC / total,
+        )
         return f"{ARITHMETIC / (step + ROUNDS * network.round() + PYTHON):.0%}"
 
     return [

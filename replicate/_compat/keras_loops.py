@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.trainers import data_adapters
 from tensorflow.python.eager import context
 
 from replicate.util.overrides import Scope, current, overridden
@@ -125,3 +126,8 @@ def backing_up_as(backup: keras.callbacks.BackupAndRestore, metadata: str, epoch
 
 # Older versions take a training batch inside their graph, with the shapes of the dataset's spec.
 TAKES_BATCHES_IN_PYTHON = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+
+
+def dataset_of(x: Any, y: Any, batch_size: int | None) -> tf.data.Dataset:
+    """Return the batches that `fit` would make of this data."""
+    return data_adapters.get_data_adapter(x, y, batch_size=batch_size).get_tf_dataset()

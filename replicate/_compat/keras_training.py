@@ -117,3 +117,9 @@ def scoring_code(model: keras.Model) -> list[object]:
         for each in given_losses(model) + given
     )
     return [each for each in found if not is_stock(each)]
+
+
+def config_with_constant_rate(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Return the optimizer's config, without asking its learning rate for one."""
+    with overridden(optimizer, _learning_rate=None):
+        return {**optimizer.get_config(), "learning_rate": 1.0}

@@ -1,14 +1,21 @@
 """Reach the TensorFlow variable behind a Keras variable, and move or watch it."""
 
+import contextlib
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.ops.resource_variable_ops import (
+    ResourceVariable,
+    default_variable_creator_v2,
+)
+
+from replicate.util.overrides import Scope
 
 
 def storage(variable: keras.Variable) -> tf.Variable:
@@ -88,3 +95,28 @@ def note_access(variable: keras.Variable) -> None:
 def handle_in(graph: tf.Graph, variable: keras.Variable) -> tf.Tensor | None:
     """Return the placeholder by which a function's graph has reached the variable, if it has."""
     return graph.function_captures.by_val_internal.get(id(variable._value.handle))
+
+
+@contextlib.contextmanager
+def on_scratch_copies(variables: Iterable[keras.Variable]) -> Iterator[None]:
+    """Give the variables copies on the current device for a while, and then their own storage."""
+    with contextlib.ExitStack() as stack:
+        for variable in variables:
+            stack.callback(setattr, variable, "_value", variable._value)
+            move(variable)
+        yield
+
+
+def created_at_once() -> Scope:
+    """Give new variables their values at once, unseen by the `tf.function` that is being traced.
+
+    A `tf.function` that sees a variable being made is traced twice.
+    """
+
+    def create(usual: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        if tf.is_symbolic_tensor(options.get("initial_value")):
+            return usual(**options)
+        with tf.init_scope():
+            return default_variable_creator_v2(None, **options)
+
+    return tf.variable_creator_scope(create)

@@ -1,7 +1,8 @@
 """Make a function from part of a graph, and change what a traced function captures or runs."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -74,17 +75,18 @@ def function_of(
             op._remove_all_control_inputs()
             op._add_control_inputs(kept)
     part = _PartOfGraph(graph, operations, inputs=inputs, outputs=outputs, control_outputs=effects)
-    attributes = {
-        name: True for name, on in [("_XlaMustCompile", compiled), ("_noinline", not inlined)] if on
-    }
+    attributes = {} if inlined else {"_noinline": True}
+    attributes |= {"_XlaMustCompile": True} if compiled else {}
     specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in outputs)
     kind = atomic_function.function_type_lib.FunctionType(
         [], return_annotation=trace_type.from_value(specs)
     )
     function = atomic_function.from_func_graph(f"subgraph_{next(_serials)}", part, attributes, kind)
-    if label:
+    if label or not (inlined or compiled):
         definition = function.definition
-        for node in definition.node_def:
+        # Or Grappler would make a copy of the function for each call, and optimise each again.
+        definition.attr["_nospecialize"].b = True
+        for node in definition.node_def if label else []:
             node.experimental_debug_info.original_node_names[:] = [f"{label}/{node.name}"]
         context.context().remove_function(function.name)
         context.context().add_function_def(definition)
@@ -146,3 +148,25 @@ def fed_at_each_call(make: Callable[[], tf.Tensor], spec: tf.TensorSpec) -> tf.T
 
 def run_before_returning(graph: tf.Graph, op: tf.Operation) -> None:
     graph.control_outputs.append(op)
+
+
+@contextlib.contextmanager
+def without_grappler() -> Iterator[None]:
+    """Leave unoptimised the calls of functions that this thread makes, or traces, meanwhile."""
+    ongoing = context.context()
+    before, config = ongoing.function_call_options, ongoing.config
+    config.allow_soft_placement = True  # TensorFlow sets this for every function.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    ongoing.function_call_options = context.FunctionCallOptions(config_proto=config)
+    try:
+        yield
+    finally:
+        ongoing.function_call_options = before
+
+
+def op_types_in(graph: tf.Graph) -> set[str]:
+    """Return the types of the graph's ops, and of those in every function that it may call."""
+    inner = (
+        node for function in graph._functions.values() for node in function.definition.node_def
+    )
+    return {op.type for op in graph.get_operations()} | {node.op for node in inner}

@@ -35,6 +35,7 @@ _POINTS = (
     "a predict step",
     "the end of an epoch",
     "the end of a call",
+    "a trial of settings",
 )
 _ADVICE = "Run the same code, with the same settings, on all of them."
 

@@ -45,6 +45,8 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
         super().__init__(template, options, process_group)
         # A shard's predictions are its own business.
         alone = process_group.sharded and ParallelModel(template, options, ProcessGroup())
+        if alone:  # `"auto"` may move the weights, and this one must not move them back.
+            alone._engine.placement = self._engine.placement
         self.__dict__.update(_alone=alone)
 
     def call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:

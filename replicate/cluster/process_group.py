@@ -24,8 +24,8 @@ class ClusterGroup(ProcessGroup):
     def stopping(self) -> bool:
         return self.connection.stopping
 
-    def anywhere(self, point: str, own: bool) -> bool:
-        return bool(agreement.meet(self.connection, point, own).any())
+    def largest(self, point: str, own: int) -> int:
+        return int(agreement.meet(self.connection, point, own).max())
 
     def from_chief(self, data: bytes) -> bytes:
         return agreement.bytes_from(self.connection, 0, data)

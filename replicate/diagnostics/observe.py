@@ -15,8 +15,9 @@ from replicate._compat import keras_calls, keras_graphs, keras_variables, tf_gra
 from replicate.diagnostics import fairness
 from replicate.frontend import routing
 from replicate.frontend.steps import Steps
+from replicate.frontend.trials import SavedState
 from replicate.parameters import layer_traits
-from replicate.parameters.optimizer_state import optimizers_of, training_variables
+from replicate.parameters.optimizer_state import optimizers_of
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
 from replicate.runtime.tape import recorded_outputs
@@ -148,19 +149,12 @@ class Observer:
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
-        template = self._template
-        variables = [*layer_traits.variables_of(template), *training_variables(template)]
-        stores = [
-            keras_variables.storage(variable)
-            for variable in [*variables, keras_variables.global_seed()]
-        ]
-        before = [store.numpy() for store in stores]
-        try:
-            yield
-        finally:
-            template.reset_metrics()  # some may have been built just now
-            for store, value in zip(stores, before, strict=True):
-                store.assign(value)
+        with SavedState(self._template) as saved:
+            saved.add()
+            try:
+                yield
+            finally:
+                self._template.reset_metrics()  # some may have been built just now
 
     @contextlib.contextmanager
     def _keeping_gradients(self) -> Iterator[list[Any]]:

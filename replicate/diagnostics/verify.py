@@ -3,10 +3,10 @@
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_graphs
+from replicate.diagnostics.arguments import check_parallel, one_batch
 from replicate.diagnostics.observe import Observer
 from replicate.diagnostics.report import Report, compare
 from replicate.model import ParallelModel
@@ -36,32 +36,11 @@ def verify(parallel: ParallelModel, x: Any, y: Any = None, sample_weight: Any = 
         >>> replicate.verify(parallel, np.ones((16, 8)), np.ones((16, 1))).ok
         True
     """
-    if not isinstance(parallel, ParallelModel):
-        raise TypeError(
-            "Expected the model that `replicate.to_multi_gpu` returned, not its template. "
-            f"Received: parallel={parallel!r}"
-        )
-    data = keras.utils.pack_x_y_sample_weight(*map(_as_tensors, (x, y, sample_weight)))
+    check_parallel(parallel)
+    data = one_batch("verify", x, y, sample_weight)
     observer = Observer(parallel._engine, parallel._jit_request, data)
     want, got = observer.on_one_device(), observer.on_replicas()
     return compare(want, got, _tolerance(parallel.template, parallel._engine.layout.devices))
-
-
-def _as_tensors(data: Any) -> Any:
-    if isinstance(data, tf.data.Dataset | keras.utils.PyDataset) or hasattr(data, "__next__"):
-        raise TypeError(
-            f"Expected one batch. Received: {type(data).__name__}. Take a batch from it, as in "
-            "`verify(parallel, *next(iter(dataset)))`."
-        )
-
-    def convert(leaf: Any) -> Any:
-        if leaf is None or tf.is_tensor(leaf):
-            return leaf
-        array = np.asarray(leaf)
-        return tf.constant(array, keras.config.floatx() if array.dtype == "float64" else None)
-
-    is_numbers = isinstance(data, list) and all(map(np.isscalar, tf.nest.flatten(data)))
-    return convert(data) if is_numbers else tf.nest.map_structure(convert, data)
 
 
 def _tolerance(template: keras.Model, devices: list[str]) -> float:

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_training
+from replicate.frontend.paper import specs_of
 from replicate.lowering.autodiff import Gradient
 from replicate.parameters.optimizer_state import optimizers_of, place_training_state
 from replicate.runtime.engine import Engine
@@ -17,8 +18,6 @@ from replicate.tracing import trace
 from replicate.tracing.tensors import Nest, tensors_in
 from replicate.util.notices import logger
 from replicate.util.overrides import overridden
-
-_SPECS = tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec
 
 
 def dry_run(engine: Engine, function: Callable[[Nest], Nest], data: Nest) -> tf.Graph | None:
@@ -51,7 +50,7 @@ def dry_run(engine: Engine, function: Callable[[Nest], Nest], data: Nest) -> tf.
         warnings.simplefilter("ignore")
         for optimizer in optimizers_of(template):
             stack.enter_context(overridden(optimizer, apply=functools.partial(apply, optimizer)))
-        specs = tf.nest.map_structure(_spec, data)
+        specs = specs_of(data)
         try:
             graph = tf.function(traced, autograph=False).get_concrete_function(specs).graph
         except Exception:  # the real step will run eagerly, or raise it again
@@ -59,9 +58,3 @@ def dry_run(engine: Engine, function: Callable[[Nest], Nest], data: Nest) -> tf.
     engine.place_variables()
     place_training_state(template, host)
     return graph
-
-
-def _spec(leaf: Nest) -> Nest:
-    """Keras passes an input that is absent as an empty Optional."""
-    spec = tf.type_spec_from_value(leaf) if tf.is_tensor(leaf) else leaf
-    return None if isinstance(spec, tf.TypeSpec) and not isinstance(spec, _SPECS) else spec

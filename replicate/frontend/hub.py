@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_functions, tf_graphs
-from replicate.frontend import routing
+from replicate.frontend import out_of_memory, paper, routing
 from replicate.ir.actions import Repack
 from replicate.ir.parameters import ParameterInfo
 from replicate.parameters import layer_traits, owners, xla_support
@@ -63,7 +63,8 @@ class Generator:
         state = template.sampler, *((id(v), owners.of(v)) for v in template.weights)
         if state != self._state:  # as after `enable_lora` or `quantize`
             self._state, self._functions, self._user = state, {}, CacheUser()
-        with tf.device(engine.layout.host), engine.explaining_memory():
+        work = paper.Workload("predict_step", (inputs,), self._jit_compile)
+        with out_of_memory.explained(engine, lambda: work), tf.device(engine.layout.host):
             inputs = keras.tree.map_structure(_as_tensor, inputs)
             stops = None if stop_token_ids is None else tuple(map(int, stop_token_ids))
             key = stops, _stops_in_padding(inputs, stops)
@@ -164,7 +165,9 @@ class Generator:
             ):
                 with tf.device(device):
                     keys = ((id(variable), device) for variable in members)
-                    found.update(zip(keys, packing.repack(unpack, [flat]), strict=True))
+                    found.update(
+                        zip(keys, packing.repack(unpack, [flat], from_cache=True), strict=True)
+                    )
         for variable in variables:
             if (id(variable), devices[0]) not in found:
                 value = tf.convert_to_tensor(variable.value)

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_functions
-from replicate.frontend import routing
+from replicate.frontend import out_of_memory, routing
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
 
@@ -44,7 +44,10 @@ def bound(parallel: keras.Model, engine: Engine, name: str) -> Callable[..., Any
         if of_weights:
             with tf.device(engine.layout.host):
                 return method(*args, **kwargs)
-        with routing.of_own_code(engine, Request(jit_compile), name), engine.explaining_memory():
+        with (
+            out_of_memory.explained(engine),
+            routing.of_own_code(engine, Request(jit_compile), name),
+        ):
             return method(*args, **kwargs)
 
     return tf.function(routed, found.input_signature) if is_function else routed

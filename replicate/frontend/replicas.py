@@ -62,6 +62,7 @@ class Replicas:
         layout = dataclasses.replace(whole.layout, replicas=(stages,))
         options = dataclasses.replace(whole.options, layout=layout)
         engine = Engine(whole.template, options, ProcessGroup(), whole.placement, stages[-1])
+        engine.place_variables()
         return stages[0], functools.partial(routing.call, engine)
 
 

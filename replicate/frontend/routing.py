@@ -21,6 +21,7 @@ from replicate._compat import (
     tf_graphs,
     tf_tapes,
 )
+from replicate.frontend import out_of_memory, paper
 from replicate.parameters import layer_traits
 from replicate.runtime.device_functions import Between
 from replicate.runtime.engine import Engine, OtherDevices
@@ -59,7 +60,11 @@ def stays_plain() -> bool:
 
 def call(engine: Engine, /, *args: Nest, **kwargs: Nest) -> Nest:
     engine.claim_own_devices()
-    with of_template(engine, Request()), engine.explaining_memory():
+
+    def work() -> paper.Workload:
+        return paper.Workload("train_step" if tf_tapes.is_recording() else "predict_step", args[:1])
+
+    with out_of_memory.explained(engine, work), of_template(engine, Request()):
         return engine.template(*args, **kwargs)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import threading
 import warnings
@@ -10,26 +11,26 @@ from collections.abc import Callable, Hashable, Iterator
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_calls, keras_graphs, keras_training, keras_variables, tf_graphs
-from replicate.frontend import methods, routing
+from replicate._compat import keras_graphs, keras_training, keras_variables, tf_functions, tf_graphs
+from replicate.frontend import methods, paper, routing, scoring
 from replicate.ir.layout import is_gpu
-from replicate.ir.plans import Plan
-from replicate.lowering.program import Program
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of, place_training_state
-from replicate.runtime import assignments, streams
+from replicate.plan.omissions import Omit
+from replicate.runtime import assignments, precompile, streams
 from replicate.runtime.batch_run import BatchRun
+from replicate.runtime.emitter import keep_running
 from replicate.runtime.engine import Engine, OtherDevices
 from replicate.runtime.local_rows import LocalRows
-from replicate.runtime.options import Request
-from replicate.runtime.planner import Planner
+from replicate.runtime.options import Captured, Request
 from replicate.runtime.prefetch import Prefetcher
 from replicate.runtime.tape import recorded_outputs
+from replicate.runtime.traced_update import TracedUpdate
 from replicate.runtime.update import OptimizerApply, is_ours
 from replicate.runtime.weight_cache import CacheUser
 from replicate.tracing import ops, trace
-from replicate.tracing.inputs import Rows
-from replicate.tracing.tensors import Nest
+from replicate.tracing.tensors import Nest, tensors_in
+from replicate.util import waiting
 from replicate.util.notices import logger
 from replicate.util.overrides import Scope, current, overridden
 
@@ -38,19 +39,35 @@ def is_stock_method(model: keras.Model, name: str) -> bool:
     return name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name)
 
 
+WORDS = {"train_step": "training", "test_step": "evaluation", "predict_step": "prediction"}
+
+
+@dataclasses.dataclass
+class Drive:
+    """This says how Python runs a step by itself, as Keras's loops do."""
+
+    name: str
+    user: CacheUser
+    is_short: bool = False  # Its batch is the short one at the end of an epoch.
+    omit: Omit = Omit.NOTHING
+    # This is called with the step's graph, just before each run of it.
+    before_run: Callable[[tf.Graph], None] = lambda graph: None
+    specs: Nest = None  # of the batch that was traced last
+
+
 class Steps:
     """This lives as long as Keras's traces of the steps do, which is until the next `compile`."""
 
     def __init__(self, engine: Engine, jit_compile: bool | str) -> None:
         self._engine, self._template = engine, engine.template
         self._host = engine.layout.host
-        self._jit_compile = jit_compile
-        self.last_training: tuple[Program, Plan] | None = None
-        self._planners: dict[str, dict[Hashable, tuple[Planner, trace.Trace]]] = (
-            collections.defaultdict(dict)
+        self.jit_compile = jit_compile
+        self._planners: dict[str, dict[tuple[Hashable, ...], Captured]] = collections.defaultdict(
+            dict
         )
         self._updates: dict[int, OptimizerApply] = {}
         self._driven = threading.local()
+        self._trained_on: Nest = None  # These are the specs of a full batch.
         self._prefetchers: dict[str, Prefetcher] = {}
 
     def forget(self, name: str) -> None:
@@ -59,28 +76,53 @@ class Steps:
         self._updates.clear()
 
     @contextlib.contextmanager
-    def driving(self, name: str, user: CacheUser) -> Iterator[None]:
+    def driving(self, drive: Drive) -> Iterator[None]:
         """Note that Python runs that step by itself, so that the devices may cache its weights."""
-        self._driven.name = name
+        self._driven.drive = drive
         try:
-            with self._engine.explaining_memory(), self._engine.weight_cache.running(user):
+            with self._engine.weight_cache.running(drive.user):
                 yield
         finally:
-            self._driven.name = None
+            self._driven.drive = None
+
+    def workload(self, name: str, data: Nest) -> paper.Workload:
+        """Describe a step on such a batch, for a plan on paper whose trace the step can reuse."""
+        return paper.Workload(name, data, self.jit_compile, self._planners[name])
+
+    def traced_updates(self) -> list[TracedUpdate | None]:
+        """Return each optimizer's update in the latest training step, if it was traced apart."""
+        return [update.latest for update in self._updates.values()]
+
+    def last_training(self) -> paper.Workload | None:
+        return self._trained_on and self.workload("train_step", self._trained_on)
+
+    def takes_one_batch(self) -> bool:
+        """Tell whether Keras calls a graph for each batch, from Python."""
+        return not self._template.run_eagerly and all(map(self._is_outermost, WORDS))
 
     def can_prefetch(self) -> bool:
         """Tell whether each GPU takes one slice, and Keras runs one step at a time."""
-        layout, names = self._engine.layout, ("train_step", "test_step", "predict_step")
+        layout = self._engine.layout
         is_simple = len(layout.slices) == len(layout.devices) and layout.micro_batches == 1
-        is_traced = not self._template.run_eagerly and all(map(self._is_outermost, names))
-        return is_simple and is_traced and all(map(is_gpu, layout.devices))
+        return is_simple and self.takes_one_batch() and all(map(is_gpu, layout.devices))
 
     def prefetching(self, name: str, batch: Nest) -> Scope:
         """Prefetch the next batch during a step on this one."""
         return self._prefetchers[name].stepping(batch)
 
-    def _is_driven(self, name: str) -> bool:
-        return getattr(self._driven, "name", None) == name
+    def _drive(self, name: str) -> Drive | None:
+        drive = getattr(self._driven, "drive", None)
+        return drive if drive and drive.name == name else None
+
+    def is_keras_alone(self, name: str) -> bool:
+        """Tell whether the step runs no code of the user's, which could count its traces."""
+        template = self._template
+        code = keras_graphs.operations_in(template)
+        has_own = any(map(layer_traits.runs_own_code, code)) or layer_traits.has_own_scoring(
+            template
+        )
+        is_stock = all(keras_graphs.is_stock(type(own)) for own in optimizers_of(template))
+        return is_stock and not has_own and is_stock_method(template, name)
 
     def _is_outermost(self, name: str) -> bool:
         """Tell whether Keras calls the step's graph once a batch, and from no loop or branch."""
@@ -91,23 +133,22 @@ class Steps:
         """Run the step that `name` names: "train_step", "test_step" or "predict_step"."""
         template, request = self._template, self._request(name)
         place_training_state(template, self._host)
-        if not tf.executing_eagerly() and self._is_driven(name):
-            assignments.trusted.add(graph := tf.compat.v1.get_default_graph())
-            if self._is_outermost(name):
-                streams.outermost.add(graph)
-                request.prefetched = self._prefetchers[name].inputs(data)
+        if not tf.executing_eagerly() and (drive := self._drive(name)):
+            self._begin_graph(drive, data, request)
         if isinstance(data, tuple) and isinstance(local_rows := data[0], LocalRows):
             x, own_rows = local_rows.in_place(self._engine.slices(local_rows.rows))
             data, request.local_rows = (x, *data[1:]), (local_rows.rows, own_rows)
         with contextlib.ExitStack() as stack:
+            if self._drive(name) and self.is_keras_alone(name):
+                stack.enter_context(keras_variables.created_at_once())
             if name == "train_step":
                 for optimizer in optimizers_of(template):
-                    stack.enter_context(self._updating(optimizer))
+                    stack.enter_context(self._updating(optimizer, request.omit))
             with routing.of_template(self._engine, request):
                 run = self._with_loss(name, data, request)
                 if isinstance(run, BatchRun):
                     with run.python_state.restored_on_failure():
-                        return self._finish(run, name == "train_step")
+                        return self._finish(run, name == "train_step", request.omit)
                 if name == "predict_step" and is_stock_method(template, name):
                     return template.predict_step(data)
             request.local_rows = None  # its layers may be called on anything
@@ -130,14 +171,43 @@ class Steps:
         return results
 
     @tf.autograph.experimental.do_not_convert
+    def _begin_graph(self, drive: Drive, data: Nest, request: Request) -> None:
+        """Set up the trace of a step that Python drives."""
+        name, graph = drive.name, tf.compat.v1.get_default_graph()
+        waiting.begin(f"tracing the {WORDS[name]} step")
+        assignments.trusted.add(graph)
+        drive.specs, request.omit = paper.specs_of(data), drive.omit
+        if name == "train_step" and not drive.is_short:
+            self._trained_on = drive.specs
+        if self._is_outermost(name):
+            streams.outermost.add(graph)
+            request.prefetched = self._prefetchers[name].inputs(data)
+        if drive.is_short:
+            request.uncompiled = True
+            request.one_each = {id(t) for t in tensors_in(data) if t.shape[:1].as_list() == [None]}
+        with tf.init_scope(), tf.device("CPU:0"):
+            nothing, runs = tf.constant(0), request.runs
+
+        def before_run() -> tf.Tensor:
+            drive.before_run(graph)
+            if runs:
+                count = len(self._engine.layout.devices)
+                waiting.begin(f"compiling the {WORDS[name]} step for {count} devices")
+                precompile.compile_side_by_side(runs, count)
+                runs.clear()
+            return nothing
+
+        tf_functions.fed_at_each_call(before_run, tf.TensorSpec((), tf.int32))
+
+    @tf.autograph.experimental.do_not_convert
     def _request(self, name: str) -> Request:
         if tf.executing_eagerly():
             return Request()
         if not is_stock_method(self._template, name):  # it may change the model between two calls
             asks_for_xla = methods.asks_for_xla(self._template, name)
-            return Request(asks_for_xla or self._jit_compile, is_fixed=self._is_fixed(name))
+            return Request(asks_for_xla or self.jit_compile, is_fixed=self._is_fixed(name))
         return Request(
-            self._jit_compile,
+            self.jit_compile,
             self._planners[name],
             differentiated=name == "train_step",
             outputs_only=name == "predict_step",
@@ -156,7 +226,7 @@ class Steps:
         is_stock &= all(keras_graphs.is_stock(type(own)) for own in optimizers_of(template))
         constraints = (weight.constraint for weight in template.trainable_weights)
         is_stock &= all(keras_graphs.is_stock(type(own)) for own in constraints if own)
-        if not self._is_driven(name) or not (is_stock or self._is_outermost(name)):
+        if not self._drive(name) or not (is_stock or self._is_outermost(name)):
             return None
         trained = [
             v for own in optimizers_of(template) for v in keras_training.variables_trained_by(own)
@@ -180,13 +250,15 @@ class Steps:
 
         return is_fixed
 
-    def _updating(self, optimizer: keras.Optimizer) -> Scope:
+    def _updating(self, optimizer: keras.Optimizer, omit: Omit) -> Scope:
+        if Omit.UPDATE in omit and not is_stock_method(self._template, "train_step"):
+            return overridden(optimizer, apply=_only_compute)
         if "apply" in vars(optimizer) and not is_ours(current(optimizer, "apply")):
             return contextlib.nullcontext()
         if id(optimizer) not in self._updates:
             sections = self._engine.sections
             self._updates[id(optimizer)] = OptimizerApply(
-                optimizer, self._host, self._jit_compile, sections
+                optimizer, self._host, self.jit_compile, sections, self._engine.functions
             )
         return overridden(optimizer, apply=self._updates[id(optimizer)])
 
@@ -201,20 +273,7 @@ class Steps:
             return None
         if not is_stock_method(template, "compute_metrics"):  # Keras runs it after the update
             return None
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        paired = Rows.ONE_EACH if keras_training.has_stock_loss(template) else Rows.NONE
-        told = {id(t): paired for t in keras.tree.flatten((y, sample_weight))}
-        told = {
-            key: kind for key, kind in told.items() if key not in map(id, keras.tree.flatten(x))
-        }
-
-        sizes = (t.shape[0] for t in keras.tree.flatten(x) if t is not None and t.shape.rank)
-        arguments = x, y, sample_weight, tf.constant(next(sizes, None) or 1.0, tf.float32)
-
-        def loss(x: Nest, y: Nest, sample_weight: Nest, known_rows: tf.Tensor) -> tf.Tensor:
-            with keras_training.weighing_output_losses(template, known_rows):
-                return _score(template, x, y, sample_weight, name == "train_step")
-
+        loss, arguments, told = scoring.of_batch(template, data, name == "train_step")
         try:
             return self._engine.prepare(loss, arguments, request, template, told, penalties=False)
         except OtherDevices:
@@ -226,16 +285,17 @@ class Steps:
             return str(failure)
 
     @tf.autograph.experimental.do_not_convert
-    def _finish(self, run: BatchRun, training: bool) -> Nest:
+    def _finish(self, run: BatchRun, training: bool, omit: Omit) -> Nest:
         template, optimizer = self._template, self._template.optimizer
         place_training_state(template, self._host)
         if weights := template.trainable_weights if training else []:
             seed = optimizer.scale_loss(tf.ones(()))
             if update := self._planned_update(run, weights):
                 run.train(weights, seed, update)
+            elif Omit.UPDATE in omit:
+                _only_compute(run.gradients(weights, seed))
             else:
                 optimizer.apply_gradients(zip(run.gradients(weights, seed), weights, strict=True))
-            self.last_training = (run.planner.program, run.plan) if run.plan else None
         else:
             recorded_outputs(run, differentiable=False)
             if training:
@@ -260,17 +320,6 @@ class Steps:
         return update if gains and run.can_update(weights + optimizer.variables) else None
 
 
-def _score(model: keras.Model, x: Nest, y: Nest, sample_weight: Nest, training: bool) -> tf.Tensor:
-    outputs = keras_calls.call_as_keras_does(model, x, training)
-    x, y, outputs, sample_weight = trace.to_be_scored(x, y, outputs, sample_weight)
-    loss = keras_training.loss_as_keras_does(model, x, y, outputs, sample_weight, training)
-    rows = tf.shape(next(leaf for leaf in keras.tree.flatten(x) if leaf is not None))[0]
-    keras_training.loss_tracker(model).update_state(loss, sample_weight=rows)
-    if metrics := keras_training.compiled_metrics(model):
-        reads = getattr(keras_calls.stateless_scope(), "reads", [])
-        before = len(reads)
-        metrics.update_state(y, outputs, sample_weight)
-        updated = model.trainable_weights + [v for o in optimizers_of(model) for v in o.variables]
-        if training and set(map(id, reads[before:])) & set(map(id, updated)):
-            raise ValueError("A metric reads the weights, which it must see after their update.")
-    return tf.reduce_sum(loss) if loss.shape.rank else loss
+def _only_compute(grads: Nest, trainable_variables: object = None) -> None:
+    """Take the place of `optimizer.apply`, in a step that is timed without its update."""
+    keep_running(tf.compat.v1.get_default_graph(), tensors_in(list(grads)))

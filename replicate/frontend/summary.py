@@ -1,39 +1,28 @@
 """Describe the plan of a step in words, for the end of `summary()`."""
 
 import collections
-import contextlib
 import itertools
+from collections.abc import Iterator
 
-import tensorflow as tf
-
-from replicate._compat import keras_calls, keras_graphs, tf_graphs
-from replicate.frontend import routing
-from replicate.frontend.steps import Steps
+from replicate._compat import keras_graphs, tf_devices
+from replicate.frontend import paper
 from replicate.ir.graph import Site, Step, Subgraph, Transfer
 from replicate.ir.parameters import item_size
 from replicate.ir.plans import Plan
 from replicate.lowering.program import Program
-from replicate.lowering.work import UNKNOWN_LENGTH
 from replicate.parameters import owners
 from replicate.plan import cost
 from replicate.runtime import explain
-from replicate.runtime.engine import Engine, OtherDevices
+from replicate.runtime.engine import Engine
 from replicate.runtime.estimate import Estimate
-from replicate.runtime.options import Request
-from replicate.runtime.preview import stand_in
-from replicate.tracing import trace
 from replicate.tracing.spans import Role
-from replicate.tracing.tensors import Nest
-from replicate.util.notices import logger
-
-_DEFAULT_ROWS = 32  # Keras's
-_MUCH_QUICKER = 1.25  # well beyond the estimate's error
+from replicate.util import units
 
 
-def describe(engine: Engine, steps: Steps) -> str:
-    layout, graph = engine.layout, keras_graphs.functional_of(engine.template)
-    batch = engine.options.batch_size or (graph and graph.inputs[0].shape[0])
-    slices, micro = engine.slices(batch or _DEFAULT_ROWS), layout.micro_batches
+def describe(engine: Engine, work: paper.Workload | None) -> str:
+    """`work` is the last training step, or else one on the inputs that the template declares."""
+    layout, batch = engine.layout, engine.options.batch_size or (work and work.rows)
+    slices, micro = engine.slices(batch or paper.DEFAULT_ROWS), layout.micro_batches
     own = [slices.sizes[i] for i in slices.own]
     lines = [_owners(engine)]
     for i, devices in enumerate(layout.replicas):
@@ -42,73 +31,47 @@ def describe(engine: Engine, steps: Steps) -> str:
             rows = f"1/{len(slices.sizes) // micro} of the rows"
         rows += f", in {micro} micro-batches" if micro > 1 else ""
         lines.append(f" Replica {i} on {', '.join(devices)}: {rows}")
-    found = steps.last_training or from_declared_inputs(engine, batch or None)
-    if found is None:
+    found = paper.estimate_if_possible(engine, work and work.with_rows(slices.rows))
+    if not found or not work:
         return "\n".join([*lines, " The plan will be known after the first training step."])
-    lines += [" A training step:", *(f"   {line}" for line in _steps(*found))]
-    estimate = Estimate(*found, slices.rows, own, engine.policy)
-    links = cost.bytes_on_links(found[1], estimate.size)
-    lines.append(f" Bytes on each link, for {slices.rows} rows{_length_note(found[0])}:")
-    cells = [f"{a} > {b}  {_readable(count):<10}" for (a, b), count in sorted(links.items())]
-    lines += [f"   {'   '.join(cells[i : i + 3])}".rstrip() for i in range(0, len(cells), 3)]
+    lines += [" A training step:", *(f"   {line}" for line in _steps(found.program, found.plan))]
     if micro > 1:
-        held = (f"{cost.micro_batches_held(found[1], d)} on {d}" for d in layout.replicas[0])
+        held = (f"{cost.micro_batches_held(found.plan, d)} on {d}" for d in layout.replicas[0])
         lines.append(f" Micro-batches held at once: {', '.join(held)}")
-    if kept := sum(b.elements * item_size(b.parameters[0].wire) for b in found[1].cached):
-        lines.append(f" Kept on the devices until assigned: {_readable(kept)} of weights")
-    if any(device.startswith("GPU") for device in layout.devices):
-        lines += _times(estimate, "spread" if engine.options.spread else layout.host)
-    return "\n".join(lines)
+    size = f"{slices.rows} rows{'' if batch else ' (a guess)'}"
+    size += f" of length {paper.DEFAULT_ROWS} (a guess)" if work.has_open_length else ""
+    lines.append(f" Estimates for a batch of {size}:")
+    return "\n".join([*lines, *(f"   {line}" for line in _sizes(engine, found))])
+
+
+def _sizes(engine: Engine, found: Estimate) -> Iterator[str]:
+    limits = tf_devices.memory_limits()
+    for device, peak in found.peaks.items():
+        room = f" of {units.size(limits[device])}" if device in limits else ""
+        yield f"Peak memory on {device}: {units.size(peak)}{room}"
+    if weights := engine.template.weights:
+        largest = max(weights, key=owners.bytes_of)
+        yield f"Largest weight: {largest.path}, {units.size(owners.bytes_of(largest))}"
+    host, totals = engine.layout.host, collections.Counter[str]()
+    for (source, target), count in cost.bytes_on_links(found.plan, found.size).items():
+        totals["from" if source == host else "to" if target == host else "between"] += count
+    yield (
+        f"Copied in a step: {units.size(totals['from'])} from {host}, "
+        f"{units.size(totals['to'])} to it, {units.size(totals['between'])} between the others"
+    )
+    if kept := sum(b.elements * item_size(b.parameters[0].wire) for b in found.plan.cached):
+        yield f"Kept on the devices until assigned: {units.size(kept)} of weights"
 
 
 def _owners(engine: Engine) -> str:
     if not engine.options.spread:
-        return f" Weights and optimizer on {engine.layout.host}"
+        until = ', unless "auto" moves them' if engine.asked.auto else ""
+        return f" Weights and optimizer on {engine.layout.host}{until}"
     held: dict[str, int] = collections.Counter()
     for weight in engine.template.weights:
-        held[owners.of(weight)] += owners.bytes_of(weight)
-    shares = ", ".join(f"{_readable(size)} on {device}" for device, size in sorted(held.items()))
+        held[engine.placement.owner_of(weight)] += owners.bytes_of(weight)
+    shares = ", ".join(f"{units.size(size)} on {device}" for device, size in sorted(held.items()))
     return f" Weights spread, each with its optimizer slots: {shares}"
-
-
-def _times(estimate: Estimate, place: str) -> list[str]:
-    lines = [" A step's time, estimated from assumed speeds:"]
-    for machine in cost.NVLINK, cost.PCIE:
-        times = {own: estimate.seconds(machine, own) for own in (place, "CPU:0", "spread")}
-        best = min(times, key=times.__getitem__)
-        speeds = f"{machine.link / 1e9:g} GB/s to the host"
-        speeds += f", {machine.peer / 1e9:g} between GPUs" if machine.peer else " or between GPUs"
-        lines.append(f"   {machine.name} ({speeds}): {1000 * times[place]:.3g} ms")
-        if times[place] > _MUCH_QUICKER * times[best]:
-            gain = times[place] / times[best]
-            lines.append(f'     weights_device="{best}" would be {gain:.1f} times as quick')
-    return lines
-
-
-def from_declared_inputs(engine: Engine, batch: int | None) -> tuple[Program, Plan] | None:
-    """Plan a step before any has run, with the sum of the outputs in place of the loss."""
-    template, found = engine.template, None
-    graph = keras_graphs.functional_of(template)
-
-    def loss(x: Nest) -> tf.Tensor:
-        outputs = tf.nest.flatten(keras_calls.call_as_keras_does(template, x, True))
-        terms = [t for t in outputs + template.losses if tf.is_tensor(t) and t.dtype.is_floating]
-        return sum((tf.reduce_sum(tf.cast(t, tf.float32)) for t in terms), tf.zeros(()))
-
-    if graph is not None and not any(t.sparse or t.ragged for t in graph.inputs):
-        trained = set(map(id, template.trainable_weights))
-        request = Request(planners={}, is_fixed=lambda weight: id(weight) not in trained)
-        try:
-            with contextlib.ExitStack() as stack:
-                stack.callback(trace.state_of(template).restore)
-                stack.enter_context(tf_graphs.new_graph("summary").as_default())
-                stack.enter_context(routing.of_template(engine, request))
-                x = tf.nest.map_structure(lambda each: stand_in(each, batch), graph.input)
-                run = engine.prepare(loss, (x,), request, template, penalties=False)
-                found = run.planner.program, run.training_plan(template.trainable_weights)
-        except (trace.Untraceable, OtherDevices, LookupError):  # or an op has no gradient
-            logger.info("'%s' has no plan until it has run.", template.name, exc_info=True)
-    return found
 
 
 def _steps(program: Program, plan: Plan) -> list[str]:
@@ -189,14 +152,3 @@ def _span(program: Program, names: list[str]) -> str:
     parts = [f"{len(paths)} layers, {paths[0]} to {paths[-1]}"] if paths[1:] else paths
     scores = len(spans) < sum(name in program.strategies for name in names)
     return ", and ".join(parts + ["the loss"] * scores) or "the inputs"
-
-
-def _length_note(program: Program) -> str:
-    given = program.trace.stand_ins.placeholders
-    is_open = any(tensor.shape.rank and None in tensor.shape[1:] for tensor in given)
-    return f" of length {UNKNOWN_LENGTH}" if is_open else ""
-
-
-def _readable(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, 3)
-    return f"{size / 1024**power:.2f} {'KMG'[power - 1]}B" if power else f"{size} B"

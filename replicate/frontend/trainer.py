@@ -3,24 +3,37 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from replicate._compat import keras_calls, keras_training
-from replicate.frontend import hub, loops, methods, routing
+from replicate.frontend import (
+    auto,
+    hub,
+    loops,
+    methods,
+    out_of_memory,
+    paper,
+    routing,
+    short_batches,
+)
 from replicate.frontend.resume.fitting import resumable
+from replicate.frontend.step_function import StepFunction
 from replicate.frontend.steps import Steps
 from replicate.frontend.template_proxy import TemplateProxy
+from replicate.frontend.trials import Trial
 from replicate.parameters import xla_support
-from replicate.parameters.optimizer_state import place_training_state
+from replicate.parameters.optimizer_state import optimizers_of, place_training_state
+from replicate.plan.omissions import Omit
 from replicate.runtime import lookahead
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Options, Request
 from replicate.runtime.process_group import ProcessGroup
-from replicate.runtime.weight_cache import CacheUser
+from replicate.util import waiting
 from replicate.util.devices import check_no_strategy
 
 
@@ -34,6 +47,16 @@ def _driven(name: str) -> Callable[..., Any]:
     return method
 
 
+class _Taken(list[Any]):
+    """These are the batches of one step, taken out of Keras's iterator ahead of it."""
+
+    def __init__(self, data: Any, count: int) -> None:
+        super().__init__(itertools.islice(data, count))
+        self.element_spec = getattr(data, "element_spec", None)
+        if not self:
+            raise StopIteration
+
+
 class ParallelTrainer(TemplateProxy):
     """This is the part of a parallel model that compiles, fits, evaluates and predicts."""
 
@@ -45,6 +68,9 @@ class ParallelTrainer(TemplateProxy):
         self.supports_jit = False  # XLA ignores placement, so no enclosing model may use it.
         asked_for = _jit_request_of(template)
         self._engine = Engine(template, options, process_group)
+        with out_of_memory.explained(self._engine):
+            self._engine.place_variables()
+        self._chosen_for: Any = None
         self._compiled_as: Any = None
         self._steps = Steps(self._engine, jit_compile="auto")
         self._generator = hub.Generator(self._engine, jit_compile="auto")
@@ -82,7 +108,8 @@ class ParallelTrainer(TemplateProxy):
             self.__dict__["_compiled_as"] = keras_training.loss_tracker(
                 template
             )  # no metric of ours
-            place_training_state(template, self._engine.layout.host)
+            with out_of_memory.explained(self._engine):
+                place_training_state(template, self._engine.layout.host)
             self.jit_compile = _jit_request_of(template) if jit_compile is None else jit_compile
         # XLA could not reach the host's variables from the template's default device.
         if template.jit_compile:
@@ -135,32 +162,64 @@ class ParallelTrainer(TemplateProxy):
         return getattr(self, name)
 
     def _wrap_step(self, kind: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        host, name = self._engine.layout.host, f"{kind}_function"
-        placed, user, steps = loops.step_on(host, function), CacheUser(), self._steps
-        on_batch, prefetches = loops.on_one_batch(host, function), steps.can_prefetch()
-        one_by_one = self.steps_per_execution == 1
+        engine, steps, one_by_one = self._engine, self._steps, self.steps_per_execution == 1
+        driven = StepFunction(engine, steps, f"{kind}_step", function)
 
         @functools.cache
         def untraced() -> Callable[[Any], Any]:
-            current = getattr(self, name)
-            self._make_as_the_template_does(name)
-            made = getattr(self, name)
-            setattr(self, name, current)
-            return loops.step_on(host, made)
+            return loops.step_on(engine.layout.host, self._new_keras_function(kind))
+
+        def work() -> paper.Workload | None:
+            return driven.drive.specs and steps.workload(f"{kind}_step", driven.drive.specs)
 
         @functools.wraps(function, updated=())
         def step(data: Any) -> Any:
+            nonlocal driven
             if not tf.executing_eagerly():  # that graph may assign weights, unseen from Python
                 return untraced()(data)
             if (self.steps_per_execution == 1) != one_by_one:  # its graph counts on that
                 return self._make_step_function(kind, force=True)(data)
-            with steps.driving(f"{kind}_step", user):
-                if not (prefetches or (one_by_one and isinstance(data, lookahead.Batches))):
-                    return placed(data)
-                batch = next(iter(data))
-                with steps.prefetching(f"{kind}_step", batch):
-                    return on_batch(batch, getattr(data, "element_spec", None))
+            try:
+                with out_of_memory.explained(engine, work):
+                    if kind == "train" and not driven.drive.specs and self._must_choose():
+                        data = _Taken(data, self.steps_per_execution)
+                        driven = self._choose(data[0], data.element_spec)
+                    return driven(data)
+            finally:
+                waiting.end()
 
+        return step
+
+    def _new_keras_function(self, kind: str) -> Callable[[Any], Any]:
+        """Return a new step function of Keras's, and leave the model's own as it is."""
+        name = f"{kind}_function"
+        current = getattr(self, name)
+        self._make_as_the_template_does(name)
+        made = getattr(self, name)
+        setattr(self, name, current)
+        return made
+
+    def _new_training_step(self, omit: Omit = Omit.NOTHING) -> StepFunction:
+        function = self._new_keras_function("train")
+        return StepFunction(self._engine, self._steps, "train_step", function, omit)
+
+    def _what_is_trained(self) -> Hashable:
+        optimizers = tuple(map(type, optimizers_of(self.template)))
+        return optimizers, tuple(map(id, self.template.trainable_weights))
+
+    def _must_choose(self) -> bool:
+        return self._engine.asked.auto and self._chosen_for != self._what_is_trained()
+
+    def _choose(self, batch: Any, spec: Any) -> StepFunction:
+        """Make the choices of `weights_device="auto"`, and return the training step."""
+        engine = self._engine
+        trial, work = (
+            Trial(self, batch, spec, engine.process_group),
+            self._steps.workload("train_step", batch),
+        )
+        step = auto.choose(engine, trial, work, self._new_training_step)
+        self.__dict__["_chosen_for"] = self._what_is_trained()
+        self.test_function = self.predict_function = None  # They read the weights where they were.
         return step
 
     def _as_the_template_has(self, name: str) -> Callable[..., Any]:
@@ -180,6 +239,8 @@ class ParallelTrainer(TemplateProxy):
                 "class's own. Override it in a subclass instead."
             )
         with contextlib.ExitStack() as stack:
+            stack.enter_context(out_of_memory.explained(self._engine))
+            stack.enter_context(short_batches.in_loop(not name.endswith("_on_batch")))
             if methods.is_own(self.template, name):
                 stack.enter_context(routing.of_layers(self._engine, Request()))
             if name.endswith("_on_batch"):
@@ -188,6 +249,8 @@ class ParallelTrainer(TemplateProxy):
 
     def _loop(self, method: Callable[..., Any], name: str, call: loops.Arguments) -> Any:
         with contextlib.ExitStack() as stack:
+            is_verbose = call.get("verbose") != 0 and keras.config.is_interactive_logging_enabled()
+            stack.enter_context(waiting.in_loop(is_verbose))
             if name == "fit":
                 stack.enter_context(resumable(self, self._engine, call))
             if self._steps.can_prefetch():

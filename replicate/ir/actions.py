@@ -22,7 +22,10 @@ class Primitive(enum.Enum):
 
 
 class Repack(NamedTuple):
-    """Lay the slots end to end, or add them up, and cut the result into these shapes."""
+    """Lay the slots end to end, or add them up, and cut the result into these shapes.
+
+    With no slots to read, it makes zeros.
+    """
 
     dtype: str
     shapes: tuple[tuple[int, ...], ...]

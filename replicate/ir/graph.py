@@ -96,6 +96,7 @@ class Subgraph:
     inputs: list[Value]
     outputs: list[Value]
     includes_backward: bool = False  # it holds its own backward pass
+    layers: str = ""  # This names the layers that it computes, for a profiler.
 
 
 @dataclasses.dataclass(eq=False)

@@ -27,6 +27,7 @@ class Plan:
     # The shapes and types of the slots that take no time to copy, by their names.
     small: dict[str, SmallForm] = dataclasses.field(default_factory=dict)
     schedule: str = ""  # This is the name of the schedule that ordered the passes.
+    unread: Sequence[Slot] = ()  # These are computed only to be timed.
 
     def __str__(self) -> str:
         """Draw a grid with a row for each device. An action stands right of all that it reads.

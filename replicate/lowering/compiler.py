@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from replicate.ir.graph import Group, Site, Step, Subgraph
 from replicate.lowering import xla
-from replicate.lowering.kernels import Functions, Kernel
+from replicate.lowering.kernels import FunctionCache, Functions, Kernel
 from replicate.lowering.program import Program
 from replicate.tracing import ops
 from replicate.tracing.tensors import tensors_named
@@ -20,10 +20,12 @@ _MOST_INLINED = 1000  # ops
 class Compiler:
     """This decides, for each subgraph of one program, whether XLA compiles it."""
 
-    def __init__(self, program: Program, jit_compile: bool | str, device: str) -> None:
+    def __init__(
+        self, program: Program, jit_compile: bool | str, device: str, cache: FunctionCache
+    ) -> None:
         self._program, self._jit_compile, self._device = program, jit_compile, device
         self._noisy: dict[Group, bool] = {}
-        self._functions = Functions(program.trace.graph)
+        self._functions = Functions(program.trace.graph, cache)
         # Sequences of many lengths would be compiled once for each length, on each device.
         given = program.trace.stand_ins.placeholders
         self._fixed = all(t.shape.rank is not None and None not in t.shape[1:] for t in given)

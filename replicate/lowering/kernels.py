@@ -11,13 +11,16 @@ from replicate.tracing import ops
 from replicate.tracing.descriptions import structure
 from replicate.tracing.tensors import tensors_named
 
+Function = Callable[..., Sequence[tf.Tensor]]
+_MOST_FUNCTIONS = 1024
+
 
 def plain_function(
     build: Callable[[list[tf.Tensor]], list[tf.Tensor]],
     specs: Sequence[tf.TensorSpec],
     inlined: bool = True,
     compiled: bool = False,
-) -> Callable[..., Sequence[tf.Tensor]]:
+) -> Function:
     """Trace a function that, unlike a `tf.function`, leaves each result on its op's device.
 
     It is also quick to call.
@@ -38,15 +41,27 @@ def placed(results: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return list(results if tf.executing_eagerly() else map(tf.identity, results))
 
 
-class Functions:
-    """This makes functions of one graph's parts.
+class FunctionCache:
+    """This remembers functions by what they compute.
 
-    Parts that compute the same share one function, which XLA compiles once.
+    XLA compiles each once for a device, whichever sections, steps and graphs call it.
     """
 
-    def __init__(self, graph: tf.Graph) -> None:
-        self.graph = graph
-        self._made: dict[Hashable, Callable[..., Sequence[tf.Tensor]]] = {}
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Function] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Function]) -> Function:
+        self._made[key] = function = self._made.pop(key, None) or make()
+        if len(self._made) > _MOST_FUNCTIONS:
+            del self._made[next(iter(self._made))]
+        return function
+
+
+class Functions:
+    """This makes functions of one graph's parts."""
+
+    def __init__(self, graph: tf.Graph, cache: FunctionCache) -> None:
+        self.graph, self.cache = graph, cache
 
     def of(
         self,
@@ -57,14 +72,12 @@ class Functions:
         compiled: bool,
         inlined: bool,
         label: str = "",
-    ) -> Callable[..., Sequence[tf.Tensor]]:
+    ) -> Function:
         arguments = self.graph, operations, inputs, outputs, effects, compiled, inlined, label
         if inlined:
             return tf_functions.function_of(*arguments)
-        key = structure(operations, inputs, outputs), compiled, label
-        if key not in self._made:
-            self._made[key] = tf_functions.function_of(*arguments)
-        return self._made[key]
+        key = structure(operations, inputs, outputs), len(effects), compiled, label
+        return self.cache.get(key, functools.partial(tf_functions.function_of, *arguments))
 
 
 class Kernel:
@@ -78,7 +91,7 @@ class Kernel:
     ) -> None:
         graph = functions.graph
         operations = [graph.get_operation_by_name(node.name) for node in subgraph.nodes]
-        self.compiled, self._subgraph = compiled, subgraph
+        self.compiled, self._subgraph, self.cache = compiled, subgraph, functions.cache
         inputs, outputs = (
             tensors_named(graph, subgraph.inputs),
             tensors_named(graph, subgraph.outputs),

@@ -4,6 +4,7 @@ import bisect
 import collections
 import functools
 import itertools
+import operator
 from collections.abc import Collection, Iterable, Sequence, Set
 
 import keras
@@ -79,13 +80,23 @@ class Program:
             for name, op in uses.first_reads().items()
         }
         places = {node: self._place(node.name) for node in nodes if node.name in sites}
-        penalties = uses.penalties() if away else {}
+        penalties = uses.penalties()
+        self._traffic, self._read_on_owners = traffic, set(penalties.values())
         for node in nodes:
             if penalties.get(node.name, "") in away:
                 places[node] = Site.HOST, 0, 0, away[penalties[node.name]]
         assign_groups(nodes, places)
         self._groups = {node.name: node.group for node in places}
         self._values.clear()
+
+    def suits(self, traffic: WeightTraffic) -> bool:
+        """Tell whether it would be cut in the same way for that traffic."""
+
+        def what_matters(own: WeightTraffic) -> WeightTraffic:
+            away = tuple(pair for pair in own.away if pair[0] in self._read_on_owners)
+            return own._replace(away=away, fewest=max(own.fewest, len(self._section_starts) + 1))
+
+        return what_matters(traffic) == what_matters(self._traffic)
 
     def _place(self, name: str) -> Place:
         site, position = self.partitioner.places[name]
@@ -202,7 +213,26 @@ class Program:
         names = {op.name for op in self._effects} if effects else set()
         roots = {node for node in nodes if node.name in names}
         values = [self.value(tensor) for tensor in wanted]
-        return make_steps(nodes, values, roots, recompute=recompute, repeated=repeated, fuse=fuse)
+        steps = make_steps(nodes, values, roots, recompute=recompute, repeated=repeated, fuse=fuse)
+        for step in steps:
+            if isinstance(step, Subgraph):
+                step.layers = self._name_of(step.group)
+        return steps
+
+    def _name_of(self, group: Group) -> str:
+        if group.backward_of:
+            return f"{self._name_of(group.backward_of)} backward".strip()
+        names = self._layers_by_group.get(group, [])
+        return " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+
+    @functools.cached_property
+    def _layers_by_group(self) -> dict[Group | None, list[str]]:
+        spans = collections.defaultdict(list)
+        for name, group in self._groups.items():
+            if (span := self.span_of(name)) and isinstance(span.layer, keras.Layer) and span.parent:
+                spans[group].append(span)
+        start = operator.attrgetter("start")
+        return {group: [s.path for s in sorted(own, key=start)] for group, own in spans.items()}
 
     def worth_repeating(self, steps: Sequence[Step], compiled: Collection[Group]) -> set[str]:
         """Return the ops of those groups that their backward subgraphs should compute again."""

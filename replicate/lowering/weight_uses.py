@@ -3,6 +3,7 @@
 import bisect
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -98,7 +99,24 @@ class Uses:
         for name, own in seconds().items() if traffic.by_time else []:
             times[bisect.bisect_right(starts, self.trace.positions.get(name, 0)) - 1] += own
         chosen = sections.starts(list(sizes.values()), times, traffic.fewest, traffic.sections)
-        return [starts[i] for i in chosen]
+        cuts = {starts[i] for i in chosen}
+        return sorted(cuts | self._around_fixed_blocks(sizes) if traffic.by_time else cuts)
+
+    def _around_fixed_blocks(self, changing: Mapping[int, int]) -> set[int]:
+        """Return the ends of each residual block whose weights do not change.
+
+        Such a cut costs no copy. Equal blocks then share one compiled program, and so do the
+        frozen blocks of training and the same blocks of validation.
+        """
+        starts, ends = list(changing), set[int]()
+        for op in self.trace.operations:
+            if op.type == "AddV2" and all(t.op.name in self.sites for t in op.inputs):
+                earlier, later = sorted(self.position(tensor.op) for tensor in op.inputs)
+                if bisect.bisect(starts, earlier) < bisect.bisect(starts, later):
+                    ends.add(bisect.bisect(starts, self.position(op)))
+        bounds = itertools.pairwise(sorted({0, *ends, len(starts)}))
+        fixed = (pair for pair in bounds if not any(map(changing.get, starts[slice(*pair)])))
+        return {starts[i] for pair in fixed for i in pair if 0 < i < len(starts)}
 
     def _before_batch_norms(self) -> set[int]:
         """Return the positions between a batch norm and the op that it follows, which XLA fuses."""

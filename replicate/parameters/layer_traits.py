@@ -55,7 +55,11 @@ def may_read_batch_size(layer: keras.Operation) -> bool:
     Keras's own do not, but for some that augment images.
     """
     inner = keras_graphs.operations_in(layer) or [layer]
-    return any(runs_own_code(x) or "preprocessing" in type(x).__module__ for x in inner)
+    return any(runs_own_code(x) or is_preprocessing(x) for x in inner)
+
+
+def is_preprocessing(layer: keras.Operation) -> bool:
+    return "preprocessing" in type(layer).__module__
 
 
 def has_own_scoring(model: keras.Model) -> bool:

@@ -1,12 +1,15 @@
 """Find an optimizer's variables, and keep each slot beside its weight."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import collections
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_training
-from replicate.parameters.owners import move_variables, of
+from replicate._compat import keras_graphs, keras_training
+from replicate.parameters.owners import bytes_of, move_variables, of
+
+_ADAM = 2  # It keeps two slots beside each weight.
 
 
 @tf.autograph.experimental.do_not_convert
@@ -58,3 +61,32 @@ def training_variables(model: keras.Model) -> list[keras.Variable]:
     """Return the variables of the optimizers and the metrics, whether or not those are built in."""
     holders = optimizers_of(model) + model.metrics + keras_training.given_metrics(model)
     return [variable for holder in holders for variable in holder.variables]
+
+
+def slot_bytes(model: keras.Model) -> Callable[[keras.Variable], int]:
+    """Return a function that gives the size of the optimizers' state for a weight.
+
+    It builds none of the model's optimizers. A model that has none is taken to use Adam.
+    """
+    optimizers, built = optimizers_of(model), collections.Counter[int]()
+    for slot, weight in (pair for own in optimizers for pair in slots_of(own)):
+        built[id(weight)] += bytes_of(slot)
+    unbuilt = [own for own in optimizers if not own.built]
+    share = max(map(_slots_per_weight, unbuilt), default=0 if optimizers else _ADAM)
+    return lambda weight: built.get(id(weight), round(share * bytes_of(weight)))
+
+
+def _slots_per_weight(optimizer: keras.Optimizer) -> float:
+    """Build a twin of the optimizer for one small matrix, and weigh its variables."""
+    *_, innermost = optimizers_in(optimizer)
+    if not keras_graphs.is_stock(type(innermost)):
+        return _ADAM
+    # A user's schedule may have no way to be made again.
+    config = keras_training.config_with_constant_rate(innermost)
+    with tf.init_scope(), tf.device("CPU:0"):
+        twin, weight = (
+            type(innermost).from_config(config),
+            keras.Variable("zeros", (64, 64), name="w"),
+        )
+        twin.build([weight])
+    return sum(bytes_of(own) for own in twin.variables if own.shape) / bytes_of(weight)

@@ -27,16 +27,18 @@ def bytes_of(variable: keras.Variable) -> int:
 def move_variables(places: Iterable[tuple[keras.Variable, str]]) -> None:
     """Move each variable to its device. It keeps its identity and its value."""
     moves = []
-    for variable, device in places:
-        old = keras_variables.storage(variable)
-        if old is not None and of(old) != device:
-            with tf.init_scope(), tf.device(device):
-                if not old.is_initialized():  # it was made in this trace, and has no value yet
-                    continue
-                keras_variables.move(variable)
-            moves.append((old, keras_variables.storage(variable)))
-    if moves:
-        _redirect(moves)
+    try:
+        for variable, device in places:
+            old = keras_variables.storage(variable)
+            if old is not None and of(old) != device:
+                with tf.init_scope(), tf.device(device):
+                    if not old.is_initialized():  # it was made in this trace, and has no value yet
+                        continue
+                    keras_variables.move(variable)
+                moves.append((old, keras_variables.storage(variable)))
+    finally:  # A device may run out of memory halfway.
+        if moves:
+            _redirect(moves)
 
 
 def _redirect(moves: list[tuple[tf.Variable, tf.Variable]]) -> None:

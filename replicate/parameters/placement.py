@@ -23,12 +23,27 @@ class ParameterPlacement:
     """
 
     def __init__(self, layout: Layout, spread: bool) -> None:
-        self._layout, self._spread = layout, spread
+        self._layout, self.spread = layout, spread
         self._chosen: dict[int, tuple[keras.Variable, str]] = {}
         self._loads = dict.fromkeys(layout.devices, 0)
 
+    def copy(self) -> "ParameterPlacement":
+        other = ParameterPlacement(self._layout, self.spread)
+        other._chosen, other._loads = dict(self._chosen), dict(self._loads)
+        return other
+
+    def owner_of(self, variable: keras.Variable) -> str:
+        is_chosen = self.spread and id(variable) in self._chosen
+        return self._chosen[id(variable)][1] if is_chosen else self._layout.host
+
     def place(self, model: keras.Model, stages: Mapping[int, int]) -> None:
-        """Move the model's variables to their owners.
+        """Move the model's variables to their owners."""
+        variables = self.choose(model, stages)
+        bar_xla(model, self.spread or self._layout.host != devices.default())
+        move_variables((variable, self.owner_of(variable)) for variable in variables)
+
+    def choose(self, model: keras.Model, stages: Mapping[int, int]) -> list[keras.Variable]:
+        """Return the variables that are the model's to place, having chosen their owners.
 
         A weight that `stages` has, by its id, is owned by a device of that stage.
         """
@@ -37,16 +52,9 @@ class ParameterPlacement:
             for inner in layer_traits.parallel_models_in(model)
             for v in layer_traits.variables_of(inner.template)
         }
-        if self._spread:
+        if self.spread:
             self._choose(model, stages, others)
-        host = self._layout.host
-        places = [
-            self._chosen.get(id(v), (v, host))
-            for v in layer_traits.variables_of(model)
-            if id(v) not in others
-        ]
-        bar_xla(model, self._spread or host != devices.default())
-        move_variables(places)
+        return [v for v in layer_traits.variables_of(model) if id(v) not in others]
 
     def _choose(self, model: keras.Model, stages: Mapping[int, int], others: set[int]) -> None:
         tables = (x for x in keras_graphs.layers_in(model) if layer_traits.belongs_on_host(x, {}))

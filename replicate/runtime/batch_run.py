@@ -10,9 +10,10 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_variables, tf_graphs, tf_tapes
 from replicate.ir import symbolic
 from replicate.ir.actions import Slot
+from replicate.ir.graph import Step
 from replicate.ir.layout import Layout
-from replicate.ir.plans import Plan
 from replicate.lowering.autodiff import Derivative, Gradient, add_up
+from replicate.lowering.concrete_shapes import ConcreteShapes
 from replicate.parameters import owners
 from replicate.runtime import device_functions, explain, plain_ops
 from replicate.runtime.emitter import Executable, Values
@@ -31,6 +32,22 @@ from replicate.util import devices
 from replicate.util.notices import ON_ONE_DEVICE, Notices
 
 
+class Lowered(NamedTuple):
+    """This is a call that is ready to be planned, with the batch that it was made on."""
+
+    planner: Planner
+    trace: Trace  # It is the program's own, or a later one that computes the same.
+    inputs: Inputs
+    slices: Slices
+
+    def shapes(self, steps: Sequence[Step], own: int) -> ConcreteShapes:
+        """Return the shapes in those steps, for a slice with so many rows."""
+        program = self.planner.program
+        pairs = zip(program.trace.stand_ins.placeholders, self.inputs.tensors, strict=True)
+        arguments = {placeholder.name: given.shape for placeholder, given in pairs}
+        return ConcreteShapes(program, steps, arguments, self.slices.rows, own)
+
+
 class Forward(NamedTuple):
     """This is what a forward pass gave, with all that a backward pass would need."""
 
@@ -46,19 +63,14 @@ class BatchRun:
 
     def __init__(
         self,
-        planner: Planner,
-        trace: Trace,
-        inputs: Inputs,
-        slices: Slices,
+        lowered: Lowered,
         process_group: ProcessGroup,
         notices: Notices,
         weight_cache: WeightCache,
         prefetched: dict[int, Prefetched],
     ) -> None:
-        """`trace` is the program's own, or a later one that computes the same.
-
-        It takes the inputs that it splits out of `prefetched`, which has them by their ids.
-        """
+        """It takes the inputs that it splits out of `prefetched`, which has them by their ids."""
+        planner, trace, inputs, slices = self.lowered = lowered
         self.planner, self._trace, self._program = planner, trace, planner.program
         self._slices, self._process_group, self._notices, self._weight_cache = (
             slices,
@@ -67,7 +79,7 @@ class BatchRun:
             weight_cache,
         )
         self._variables = {tensor.name: v for v, tensor in trace.variables.inputs.values()}
-        self.plan: Plan | None = None
+        self.executable: Executable | None = None  # of its first plan
         self.python_state = trace.state
         self._prefetched = prefetched
         self.given: Values = {}  # what the first plan starts from
@@ -154,12 +166,6 @@ class BatchRun:
         values |= {slot: local(tensor) for slot, tensor in traced.given().items()}
         self._first(self._program.results, values, False, update=(traced, tensors_of(terms)))
 
-    def training_plan(self, weights: Sequence[keras.Variable]) -> Plan:
-        """Return the plan that `gradients` would run."""
-        _, derivative, values = self._training(weights, tf.ones(()))
-        wanted = self._program.results + derivative.tensors
-        return self.planner.executable(wanted, values, first=True).plan
-
     def _training(
         self, weights: Sequence[keras.Variable], seed: tf.Tensor
     ) -> tuple[list[str], Derivative, Values]:
@@ -221,8 +227,8 @@ class BatchRun:
         executable = self.planner.executable(
             wanted, values, first=True, later=later, update=update, next_batch=next_batch
         )
-        self.plan = executable.plan
-        explain.give_notices(self._program, self.plan, self._slices, self._notices)
+        self.executable = executable
+        explain.give_notices(self._program, executable.plan, self._slices, self._notices)
         found = self._run(executable, values, keep)
         for slot, (_, prefetched) in ahead.items():
             prefetched.store([values[own] for own in executable.plan.ahead[slot]])

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import functools
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import tensorflow as tf
@@ -22,6 +24,7 @@ Values = dict[Slot, tf.Tensor]
 class Computation(Protocol):
     """A computation emits the ops of a subgraph or of an update."""
 
+    compiled: bool
     inlined: bool
 
     def __call__(
@@ -36,8 +39,8 @@ class Executable:
     recompute: bool
     recorded: bool = False  # whether open tapes see its ops
 
-    def __post_init__(self) -> None:
-        self._fused: dict[Hashable, Callable[..., Sequence[tf.Tensor]]] = {}
+    # What each action was last given, less the values.
+    specs: dict[Action, list[tf.TensorSpec | None]] = dataclasses.field(default_factory=dict)
 
     def run(
         self, values: Values, slices: Slices, process_group: ProcessGroup, keep: bool
@@ -49,23 +52,26 @@ class Executable:
         last_read = {slot: action for action in self.plan.actions for slot in action.reads}
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         emitted: dict[Action, range] = {}
-        results = set(self.plan.results)
+        results = {*self.plan.results, *self.plan.unread}
         with contextlib.nullcontext() if self.recorded else tf_tapes.stop_recording():
             for action in self.plan.actions:
                 inputs = [values[slot] for slot in action.reads]
                 first = graph.num_operations() if graph else 0
-                with tf.device(action.device), tf.name_scope(self._label(action)):
-                    outputs = self._perform(action, inputs, slices, process_group)
+                if graph and isinstance(action.work, Subgraph):
+                    self.specs[action] = list(map(_spec_of, inputs))
+                with tf.device(action.device), tf.name_scope(self._scope(action)):
+                    outputs = self.perform(action, inputs, slices, process_group)
                 emitted[action] = range(first, graph.num_operations() if graph else 0)
                 values.update(zip(action.writes, outputs, strict=True))
                 for slot in () if keep else action.reads:
                     if last_read[slot] is action and slot not in results:
                         values.pop(slot, None)
         if graph:
+            keep_running(graph, [values[slot] for slot in self.plan.unread])
             streams.keep_order(self.plan, emitted)
         return [values[slot] for slot in self.plan.results]
 
-    def _perform(
+    def perform(
         self, action: Action, inputs: list[tf.Tensor], slices: Slices, process_group: ProcessGroup
     ) -> list[tf.Tensor]:
         work = action.work
@@ -86,12 +92,15 @@ class Executable:
             is_inlined = self.kernels[work].inlined
             with tf.control_dependencies(_when_ready(inputs) if repeats and is_inlined else []):
                 return self.kernels[work](inputs, self._label(action))
+        if isinstance(work, Repack) and not inputs:
+            return [tf.zeros(shape, work.dtype) for shape in work.shapes]
         if isinstance(work, Repack):
             for slot, tensor in zip(action.reads, inputs, strict=True):
                 # The plan knows a small value's shape, where the emitted op may have lost it.
                 if small := self.plan.small.get(slot.name.rstrip("+")):
                     tensor.set_shape(small[0])
-            return packing.repack(work, inputs)
+            cached = (action.reads[0] in slots for slots in self.plan.cached.values())
+            return packing.repack(work, inputs, any(cached))
         if work is Primitive.ADD:
             return [tf.add_n(inputs[i : i + 2]) for i in range(0, len(inputs), 2)]
         # Grappler would shorten a detour to the very link that it avoids.
@@ -114,19 +123,25 @@ class Executable:
         def members(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
             values = dict(zip(given, tensors, strict=True))
             for member in action.members:
-                made = self._perform(
+                made = self.perform(
                     member, list(map(values.get, member.reads)), Slices(1, 1), process_group
                 )
                 values.update(zip(member.writes, made, strict=True))
             return [values[slot] for slot in results] or [tf.constant(0.0)]
 
         key = kernel.function(), tuple(specs), _wiring(action)
-        if key not in self._fused:
-            self._fused[key] = plain_function(members, specs, inlined=False, compiled=True)
-        made = self._fused[key](*given.values())
+        make = functools.partial(plain_function, members, specs, inlined=False, compiled=True)
+        made = kernel.cache.get(key, make)(*given.values())
         if tf.is_symbolic_tensor(made[0]):
             tf_functions.run_unordered(made[0].op)
         return list(map(dict(zip(results, made, strict=False)).get, action.writes))
+
+    def _scope(self, action: Action) -> str:
+        """Name the action's ops, as a profiler shows them."""
+        layers = action.work.layers if isinstance(action.work, Subgraph) else ""
+        return "/".join(
+            filter(None, [self._label(action), re.sub(r"[^\w.-]", "_", layers, flags=re.A)])
+        )
 
     def _label(self, action: Action) -> str:
         if action.part is None:
@@ -134,6 +149,17 @@ class Executable:
             return names.get(type(action.work), "whole_batch")
         replica = action.part // self.plan.layout.micro_batches
         return f"replica_{replica}_on_{action.device.replace(':', '_')}"
+
+
+def keep_running(graph: tf.Graph, tensors: Iterable[tf.Tensor | None]) -> None:
+    """Have the graph compute these tensors, though nothing reads them."""
+    for tensor in filter(tf.is_symbolic_tensor, tensors):
+        with tf.device(tensor.device):
+            tf_functions.run_before_returning(graph, streams.kept(tensor).op)
+
+
+def _spec_of(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
+    return None if tensor is None else tf.TensorSpec(tensor.shape, tensor.dtype)
 
 
 def _wiring(action: Action) -> Hashable:

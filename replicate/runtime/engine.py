@@ -1,6 +1,7 @@
 """Take a call through tracing, sharding and lowering, or find that this has been done."""
 
 import contextvars
+import copy
 import functools
 import itertools
 import threading
@@ -12,15 +13,15 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_graphs, keras_training, tf_graphs, tf_tapes
 from replicate.ir.layout import Policy
 from replicate.lowering import stage_cuts
+from replicate.lowering.kernels import FunctionCache
 from replicate.lowering.program import Program
 from replicate.lowering.weight_uses import WeightTraffic
-from replicate.parameters import owners
+from replicate.parameters import optimizer_state, owners
 from replicate.parameters.placement import ParameterPlacement
 from replicate.plan.sections import SECTIONS, cluster_sections
 from replicate.runtime import links, preview
-from replicate.runtime.batch_run import BatchRun
-from replicate.runtime.options import Options, Request
-from replicate.runtime.out_of_memory import explaining_memory
+from replicate.runtime.batch_run import BatchRun, Lowered
+from replicate.runtime.options import Captured, Options, Request
 from replicate.runtime.planner import Planner
 from replicate.runtime.prefetch import SOURCE
 from replicate.runtime.process_group import ProcessGroup
@@ -34,7 +35,7 @@ from replicate.tracing.inputs import Inputs, Rows, shared_inputs
 from replicate.tracing.python_state import PythonState
 from replicate.tracing.tensors import Nest
 from replicate.util.notices import Notices
-from replicate.util.overrides import Scope, holding
+from replicate.util.overrides import holding
 
 _REMEMBERED_CALLS = 16  # an eager loop alternates between a few modes and shapes
 
@@ -61,7 +62,8 @@ class Engine:
         if broken := links.broken([options.layout.host, *options.layout.devices]):
             self.notices.warn(links.notice(broken))
             options = options.with_weights_on("CPU:0")  # Code of all kinds reads them from afar.
-        self.options, self.layout = options, options.layout
+        self.asked = self.options = options  # They differ once some have been chosen for the user.
+        self.layout = options.layout
         self._results_on = results_on or self.layout.host
         self.placement = placement or ParameterPlacement(self.layout, options.spread)
         self.eager_calls = {False: CacheUser(), True: CacheUser()}  # by whether a tape is open
@@ -72,6 +74,7 @@ class Engine:
         self.policy = Policy(has_links, options.recompute, process_group.count > 1, broken)
         self.weight_cache = WeightCache(self.layout, self.policy)
         settings = {name: getattr(options, name) for name in ("sync_batch_norm", "stages")}
+        settings |= {'weights_device="auto"': True} if options.auto else {}
         settings["micro_batches"] = self.layout.micro_batches
         self._counts = counts = process_group.replica_counts(len(self.layout.replicas), settings)
         first = sum(counts[: process_group.index])
@@ -83,7 +86,37 @@ class Engine:
         self._checked: list[Hashable] = []
         self._built_for: set[str] = set()
         self.untraceable: dict[Hashable, str] = {}  # with the reason
+        self.functions, self._storage, self._is_on_paper = FunctionCache(), object(), False
+
+    def use(self, options: Options) -> None:
+        """Change `spread` and `recompute`, and move the variables to match."""
+        self.options, self.placement.spread, self._storage = options, options.spread, object()
+        self.policy = self.policy._replace(reshard_after_forward=options.recompute)
         self.place_variables()
+        if not self._is_on_paper:
+            optimizer_state.place_training_state(self.template, self.layout.host)
+
+    def on_paper(self, options: Options) -> "Engine":
+        """Return an engine with those options that can lower a call, and moves no variable."""
+        other, count = copy.copy(self), len(options.layout.replicas)
+        other.layout, other._results_on, other._is_on_paper = (
+            options.layout,
+            options.layout.host,
+            True,
+        )
+        other.sections, other._planners = {}, dict(self._planners)
+        other.placement = ParameterPlacement(options.layout, options.spread)
+        if options.layout.replicas != self.layout.replicas:
+            other._previewed, other._stages = None, {}
+            other._counts, other._own = [count] * len(self._counts), range(count)
+            other._replicas = sum(other._counts)
+        elif options.layout.host == self.layout.host:
+            other.placement = self.placement.copy()
+        other.use(options)
+        return other
+
+    def owner_of(self, variable: keras.Variable) -> str:
+        return self.placement.owner_of(variable) if self._is_on_paper else owners.of(variable)
 
     def slices(self, rows: Count, own_rows: Mapping[int, tf.Tensor] | None = None) -> Slices:
         return Slices(rows, self._replicas, self.layout.micro_batches, self._own, own_rows)
@@ -104,9 +137,11 @@ class Engine:
         if stages != 1 and graph is not self._previewed and preview.is_possible(template):
             self._stages = preview.stages_of_weights(template, stages, self._rows_of_a_slice())
             self._previewed = graph
-        with self.explaining_memory():
-            self.placement.place(self.template, self._stages)
-        self.process_group.adopt(self.template)
+        if self._is_on_paper:
+            self.placement.choose(template, self._stages)
+        else:
+            self.placement.place(template, self._stages)
+            self.process_group.adopt(template)
 
     def _rows_of_a_slice(self) -> int:
         """Return the rows of a slice, for Keras's default batch size if the user gave none."""
@@ -133,9 +168,6 @@ class Engine:
             if outer.layout.devices != self.layout.devices:
                 raise OtherDevices
 
-    def explaining_memory(self) -> Scope:
-        return explaining_memory(self.layout, self.options.spread, self.options.recompute)
-
     def prepare(
         self,
         function: Callable[..., Nest],
@@ -149,19 +181,37 @@ class Engine:
 
         The model's inputs come first.
         """
+        lowered = self.lower(function, arguments, request, model, told, penalties)
+        # A conditional or a function in the step may not run, and would leave nothing for the next.
+        own = (t for t in lowered.inputs.tensors if id(t) in request.prefetched)
+        prefetched = request.prefetched if all(tf_graphs.is_tracing(t.graph) for t in own) else {}
+        run = BatchRun(lowered, self.process_group, self.notices, self.weight_cache, prefetched)
+        if not tf.executing_eagerly():
+            request.runs.append(run)
+        return run
+
+    def lower(
+        self,
+        function: Callable[..., Nest],
+        arguments: Sequence[Nest],
+        request: Request,
+        model: keras.Layer,
+        told: Mapping[int, Rows] | None = None,
+        penalties: bool = True,
+    ) -> Lowered:
+        """Do all that `prepare` does, short of reading the variables."""
         self._finish_building(model, function, arguments, penalties)
+        known = dict.fromkeys(request.one_each, Rows.ONE_EACH)
         # A GPU that is the host would fetch the whole batch, only to count its rows.
         with tf.device(SOURCE if request.prefetched else self.layout.host):
-            inputs = Inputs(arguments, {**shared_inputs(model, arguments), **(told or {})})
+            inputs = Inputs(arguments, {**shared_inputs(model, arguments), **(told or {}), **known})
         rows = inputs.rows if isinstance(inputs.rows, int) else None
         flags = tuple(layer.trainable for layer in keras_graphs.layers_in(model))
         mode = repr(keras_calls.call_arguments()), keras_calls.autocast_dtype(), flags
         asked = penalties, request.jit_compile, request.differentiated, request.is_fixed is None
-        key = inputs.key, rows, id(model), mode, asked, request.results_on
-        kept = {} if request.planners is None else request.planners
-        if key in kept:
-            planner, traced = kept[key]
-        else:
+        where = request.results_on, self.layout, self.policy
+        key = inputs.key, rows, id(model), mode, asked, where
+        if not (captured := self._captured_before(key, request)):
             objects = tf.nest.flatten(arguments) + (
                 [] if penalties else keras_training.scoring_code(model)
             )
@@ -169,11 +219,12 @@ class Engine:
             if tf.executing_eagerly() and (used := state.irreversible or state.asks_if_eager):
                 raise trace.Untraceable(f"it uses {used}", None)
             with state.restored_on_failure():
-                planner, traced = self._capture(
-                    model, function, inputs, request, key, penalties, state
-                )
-        if not traced.has_python_effects:  # or each of Keras's traces must have them again
-            kept[key] = planner, traced
+                made = self._capture(model, function, inputs, request, key, penalties, state)
+            captured = Captured(*made, self._storage)
+        planner, traced, _ = captured
+        # Each of Keras's traces must have the effects of the model's Python code again.
+        if request.planners is not None and not traced.has_python_effects:
+            request.planners[key] = captured
         if request.differentiated:
             sections, given = planner.program.sections, traced.variables.inputs.items()
             self.sections.update(
@@ -182,20 +233,20 @@ class Engine:
         total, own_rows = request.local_rows or (inputs.rows, {})
         with tf.device(SOURCE if request.prefetched else self.layout.host):
             total = inputs.checked(total)
-        slices = self.slices(total, own_rows)
-        # A conditional or a function in the step may not run, and would leave nothing for the next.
-        own = (t for t in inputs.tensors if id(t) in request.prefetched)
-        prefetched = request.prefetched if all(tf_graphs.is_tracing(t.graph) for t in own) else {}
-        return BatchRun(
-            planner,
-            traced,
-            inputs,
-            slices,
-            self.process_group,
-            self.notices,
-            self.weight_cache,
-            prefetched,
-        )
+        planner = planner.variant(request.uncompiled, request.omit)
+        return Lowered(planner, traced, inputs, self.slices(total, own_rows))
+
+    def _captured_before(self, key: tuple[Hashable, ...], request: Request) -> Captured | None:
+        """Return an earlier capture of the same step that serves this one too."""
+        for other, captured in (request.planners or {}).items():
+            planner, traced, storage = captured
+            # A trace that was found to hold at any size of batch is the trace at an open size.
+            is_open = key[1] is None and not traced.recorder.needs_these_rows
+            if other == key or (is_open and other[:1] + other[2:] == key[:1] + key[2:]):
+                is_stale = storage is not self._storage and bool(traced.graph.captures)
+                if not is_stale and planner.program.suits(self._traffic(traced, request)):
+                    return captured
+        return None
 
     def _capture(
         self,
@@ -240,7 +291,9 @@ class Engine:
                     traced, sharding, self._stage_ends(model, traced, sharding), traffic
                 )
             results_on = request.results_on or self._results_on
-            planner = Planner(program, self.layout, results_on, self.policy, request.jit_compile)
+            planner = Planner(
+                program, self.layout, results_on, self.policy, request.jit_compile, self.functions
+            )
         if found and not any(tf.is_symbolic_tensor(outer) for outer, _ in traced.graph.captures):
             self._planners = dict([*self._planners.items(), (alike, planner)][-_REMEMBERED_CALLS:])
             if not traced.recorder.needs_these_rows:
@@ -257,7 +310,9 @@ class Engine:
         )
         if policy.clustered:  # whatever their devices, the processes must cut the step alike
             return WeightTraffic(fixed, cluster_sections(self.process_group.count), by_time=True)
-        where = {tensor.name: owners.of(variable) for variable, tensor in variables.inputs.values()}
+        where = {
+            tensor.name: self.owner_of(variable) for variable, tensor in variables.inputs.values()
+        }
         away = tuple((name, owner) for name, owner in where.items() if owner != self.layout.host)
         travels = policy.packs and len({*where.values(), *self.layout.devices}) > 1
         # An eager call does one thing at a time, so sections could only save it memory.

@@ -1,127 +1,141 @@
-"""Estimate the bytes and the arithmetic of a traced training step, for the cost model."""
+"""Plan a step on paper, and estimate its memory, its traffic and its time. Nothing runs."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 
+import keras
+import tensorflow as tf
+
+from replicate._compat import keras_graphs
 from replicate.ir.actions import Action, Slot
-from replicate.ir.graph import Group, Site, Subgraph, Update, Value
-from replicate.ir.layout import Policy
-from replicate.ir.plans import Plan
-from replicate.lowering.program import Program
-from replicate.lowering.work import Work
+from replicate.ir.graph import Update, Value
+from replicate.ir.layout import is_gpu
+from replicate.ir.parameters import item_size
+from replicate.parameters import layer_traits
 from replicate.parameters.owners import bytes_of
-from replicate.parameters.placement import share_out
-from replicate.plan import cost, simulation
-from replicate.plan.fusion import fused
-from replicate.plan.order import ordered
-from replicate.plan.scheduler import schedule
-from replicate.runtime.traced_update import PREFIX
+from replicate.plan import cost, memory, simulation
+from replicate.plan.memory import Holdings, Purpose
+from replicate.runtime import prefetch
+from replicate.runtime.batch_run import Lowered
+from replicate.runtime.emitter import Computation
+from replicate.runtime.engine import Engine
+from replicate.runtime.footprint import ACTIVATIONS, OPTIMIZER, WEIGHTS, Footprint
+from replicate.runtime.update import tensors_of
 
-_ADAM = 3  # it keeps two slots beside each weight
+
+@dataclasses.dataclass(eq=False)
+class _AssumedUpdate:
+    """This stands in for an optimizer, with an update for each section on each owner."""
+
+    buckets: Sequence[tuple[int, str]]  # the section and owner of each gradient's term
+    state_bytes: Mapping[tuple[int, str], int]
+    compiled: bool
+    inlined = False
+
+    def steps(self, gradients: Sequence[Value]) -> dict[Update, Computation]:
+        terms = collections.defaultdict(list)
+        for bucket, value in zip(self.buckets, gradients, strict=True):
+            terms[bucket].append(value)
+        return {
+            Update(bucket[1], terms[bucket], [], self.state_bytes[bucket]): self
+            for bucket in sorted(terms, reverse=True)
+        }
+
+    def __call__(self, inputs: Sequence[tf.Tensor | None], label: str) -> list[tf.Tensor | None]:
+        raise TypeError("A plan that was made on paper cannot run.")
 
 
-@dataclasses.dataclass
 class Estimate:
-    program: Program
-    plan: Plan
-    rows: int
-    own: list[int]  # the rows of each slice
-    policy: Policy
+    """This is the plan of one step, for the engine's options, wherever the weights are now."""
 
-    def seconds(
+    def __init__(
         self,
-        machine: cost.Machine,
-        place: str | None = None,
-        of_subgraph: Callable[[Action], float] | None = None,
-    ) -> float:
-        """Estimate the step's time. Given a `weights_device` as `place`, assume that and Adam."""
-        of_subgraph = of_subgraph or functools.partial(self.subgraph_seconds, machine)
-        plan = self.plan if place is None else self._plan_for(place)
-        return max(span.stop for span in simulation.timeline(plan, machine, self.size, of_subgraph))
+        engine: Engine,
+        lowered: Lowered,
+        trained: Sequence[keras.Variable],
+        slot_bytes: Callable[[keras.Variable], int],
+        compiles_update: bool = False,
+    ) -> None:
+        """`slot_bytes` gives the size of the optimizer's state for a weight."""
+        self._engine, self._slot_bytes, self.options = engine, slot_bytes, engine.options
+        planner, _, _, self.slices = self._lowered = lowered
+        self.program, host = planner.program, engine.layout.host
+        trace = self.program.trace
+        self._variables = {t.name: variable for variable, t in trace.variables.inputs.values()}
+        whole = [*trace.stand_ins.placeholders, trace.total, trace.seed]
+        whole += [inner for _, inner in trace.graph.captures]
+        wanted, update = self.program.results, None
+        read = trace.variables.inputs
+        if names := [read[id(weight)][1].name for weight in trained if id(weight) in read]:
+            derivative = planner.derivative(wanted[:1], names)
+            terms = {name: tensors_of([derivative.terms[name]]) for name in names}
+            update = self._update(terms, compiles_update), [*itertools.chain(*terms.values())]
+            whole += derivative.seeds
+        given = [Slot(tensor.name, None, host) for tensor in whole]
+        given += [Slot(name, None, engine.owner_of(v)) for name, v in self._variables.items()]
+        each = trace.rows, trace.share, trace.stream
+        given += [Slot(t.name, part, host) for t in each for part in engine.layout.slices]
+        self._executable = planner.executable(wanted, given, first=True, update=update)
+        self.plan = self._executable.plan
 
-    def _plan_for(self, place: str) -> Plan:
-        plan, parameters = self.plan, self.program.parameters
-        layout, owners = plan.layout, dict.fromkeys(self.program.sections, place)
-        if place == "spread":
-            subgraphs = (
-                s for s in plan.steps if isinstance(s, Subgraph) and s.group.site is not Site.HOST
-            )
-            stages = {
-                value.name: subgraph.group.stage
-                for subgraph in subgraphs
-                for value in subgraph.inputs
-            }
-            sizes = {name: parameters[name].elements for name in owners}
-            owners = share_out(sizes, stages, layout, dict.fromkeys(layout.devices, 0))
-        host = "CPU:0" if place == "spread" else place
-        given = [
-            slot
-            if slot.part is not None and slot.device != layout.host
-            else slot._replace(device=owners.get(slot.name, host))
-            for slot in plan.given
-        ]
-        layout, policy = dataclasses.replace(layout, host=host), self.policy._replace(packs=True)
-        wanted = [value for value in plan.wanted if not value.parameter]
-        plan = schedule(
-            plan.steps, layout, given, wanted, policy, None, self._updates(owners, host)
-        )
-        plan = fused(plan, lambda work: isinstance(work, Update))
-        return ordered(plan, self.program.seconds, policy)
-
-    def _updates(self, owners: dict[str, str], host: str) -> list[Update]:
-        """Return an update for each section on each owner.
-
-        That of the looked-up tables comes last.
-        """
-        updates = (a.work for a in self.plan.actions if isinstance(a.work, Update))
-        read = [*self.plan.wanted, *(value for update in updates for value in update.inputs)]
-        sections = self.program.sections
-        terms: dict[tuple[int, str], list[Value]] = collections.defaultdict(list)
-        for value in read:
-            if value.parameter and (weight := value.parameter.weight) in sections:
-                terms[sections[weight], owners[weight]].append(value)
-        weights = {t.name: v for v, t in self.program.trace.variables.inputs.values()}
-        sizes = {name: _ADAM * bytes_of(v) for name, v in weights.items()}
-        found = []
-        for (_, owner), own in sorted(terms.items(), reverse=True):
-            names = {value.parameter.weight for value in own if value.parameter}
-            found.append(Update(owner, own, [], sum(sizes[name] for name in names)))
-        tables = sum(sizes[n] for n, v in weights.items() if v.trainable and n not in sections)
-        return [*found, Update(host, self.plan.steps[-1].outputs[:1], [], tables)]
-
-    def size(self, slot: Slot) -> int:
-        if slot.name.startswith(("^", PREFIX)):
-            return 0
-        return self._work(slot.part).bytes(self.program.trace.graph.get_tensor_by_name(slot.name))
-
-    def _work(self, part: int | None) -> Work:
-        own = self.rows if part is None else self.own[part]
-        return Work(self.program.partitioner.shapes, self.rows, own)
-
-    def subgraph_seconds(self, machine: cost.Machine, action: Action) -> float:
-        """Estimate a subgraph's time. Going back takes twice as long as going forward."""
-        subgraph = action.work
-        assert isinstance(subgraph, Subgraph)
-        passes = (
-            2 + self.policy.reshard_after_forward
-            if subgraph.group.backward_of
-            else 1 + 2 * subgraph.includes_backward
-        )
-        return passes * machine.seconds(
-            *self._forward.get(subgraph.group.backward_of or subgraph.group, (0, 0))
-        )
+    def _update(self, terms: Mapping[str, list[tf.Tensor]], compiled: bool) -> _AssumedUpdate:
+        buckets, state = [], collections.Counter[tuple[int, str]]()
+        for name, own in terms.items():
+            weight = self._variables[name]
+            bucket = self.program.sections.get(name, -1), self._engine.owner_of(weight)
+            buckets += [bucket] * len(own)
+            state[bucket] += bytes_of(weight) + self._slot_bytes(weight)
+        return _AssumedUpdate(buckets, state, compiled)
 
     @functools.cached_property
-    def _forward(self) -> dict[Group, tuple[int, int]]:
-        """Return each group's multiply-adds and bytes of results, on the largest slice."""
-        found = {}
-        for subgraph in self.program.steps(self.program.results):
-            if isinstance(subgraph, Subgraph) and subgraph.group.site is not Site.HOST:
-                work = self._work(0 if subgraph.group.site is Site.SLICES else None)
-                operations = self.program.operations(subgraph)
-                made = (tensor for op in operations for tensor in op.outputs)
-                totals = sum(map(work.multiply_adds, operations)), sum(map(work.bytes, made))
-                found[subgraph.group] = totals
-        return found
+    def _layers(self) -> dict[int, str]:
+        """Return the name of the innermost layer that holds each variable, by its id."""
+        layers = keras_graphs.layers_in(self._engine.template)
+        return {id(v): layer.name for layer in layers for v in layer.variables}
+
+    @functools.cached_property
+    def _footprint(self) -> Footprint:
+        shapes = self._lowered.shapes(self.plan.steps, max(self.slices.held))
+        layers = {name: self._layers.get(id(v), "") for name, v in self._variables.items()}
+        return Footprint(self.program, self._executable, shapes, layers)
+
+    def size(self, slot: Slot) -> int:
+        return self._footprint.size(slot)
+
+    @functools.cached_property
+    def holdings(self) -> dict[str, Holdings]:
+        """Return what each device holds at its peak."""
+        return memory.peaks(list(self._footprint.launches()), self._resident(), self.plan.results)
+
+    @property
+    def peaks(self) -> dict[str, int]:
+        return {device: held.total() for device, held in self.holdings.items()}
+
+    def _resident(self) -> dict[str, Holdings]:
+        layout, template = self._engine.layout, self._engine.template
+        held = {device: Holdings() for device in ("CPU:0", layout.host, *layout.devices)}
+        trained = set(map(id, template.trainable_weights))
+        for variable in layer_traits.variables_of(template):
+            own, layer = held[self._engine.owner_of(variable)], self._layers.get(id(variable), "")
+            own[Purpose(WEIGHTS, layer)] += bytes_of(variable)
+            own[Purpose(OPTIMIZER, layer)] += self._slot_bytes(variable) * (id(variable) in trained)
+        for flat in self.plan.cached:
+            for device, parameter in itertools.product(flat.devices, flat.parameters):
+                layer = self._layers.get(id(self._variables.get(parameter.weight)), "")
+                size = parameter.elements * item_size(parameter.wire)
+                held[device][Purpose(WEIGHTS, layer)] += size
+        for tensor in self.program.trace.stand_ins.placeholders:
+            size = self.size(Slot(tensor.name, None, layout.host))
+            held[layout.host][Purpose(ACTIVATIONS)] += size
+            if len(layout.slices) == len(layout.devices) and prefetch.is_worthwhile(tensor, size):
+                for gpu in filter(is_gpu, layout.devices):  # It holds the next batch's rows too.
+                    held[gpu][Purpose(ACTIVATIONS)] += size // len(self.slices.sizes)
+        return held
+
+    def seconds(self, machine: cost.Machine, of_subgraph: Callable[[Action], float]) -> float:
+        """Estimate the step's time on that machine, given the time of each subgraph."""
+        spans = simulation.timeline(self.plan, machine, self.size, of_subgraph)
+        return max(span.stop for span in spans)

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextvars
 import dataclasses
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -53,8 +54,8 @@ def after(batch: Nest) -> Nest:
 class Batches:
     """This is an iterator that can be peeked into. An error in the data is raised in its turn."""
 
-    def __init__(self, iterator: tf.data.Iterator) -> None:
-        self._iterator, self.element_spec = iterator, iterator.element_spec
+    def __init__(self, iterator: Iterator[Nest], element_spec: Nest) -> None:
+        self._iterator, self.element_spec = iterator, element_spec
         self._next: concurrent.futures.Future[Nest] | None = None
         self.last: Nest = None
         self.taken = 0
@@ -95,7 +96,7 @@ class _Wrapper:
 
 class _Dataset(_Wrapper):
     def __iter__(self) -> Batches:
-        return Batches(iter(self._inner))
+        return Batches(iter(self._inner), self._inner.element_spec)
 
 
 class _Strategy(_Wrapper):

@@ -1,12 +1,15 @@
 """Say how a model is to be run: the user's options, and what one step asks for."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from replicate.ir.layout import Layout
+from replicate.plan.omissions import Omit
+from replicate.runtime.batch_run import BatchRun
 from replicate.runtime.planner import Planner
 from replicate.runtime.prefetch import Prefetched
 from replicate.runtime.slices import Count
@@ -22,6 +25,7 @@ class Options:
     batch_size: int | None = None
     strict: bool = False
     spread: bool = False
+    auto: bool = False  # The first training step chooses `spread` and `recompute`.
 
     @property
     def weights_device(self) -> str:
@@ -33,13 +37,19 @@ class Options:
         return dataclasses.replace(self, layout=layout, spread=place == "spread")
 
 
+class Captured(NamedTuple):
+    planner: Planner
+    trace: trace.Trace
+    storage: object  # It stands for where the variables were, as the trace may hold their handles.
+
+
 @dataclasses.dataclass
 class Request:
     """A request says what a step wants from the calls of the template that it makes."""
 
     jit_compile: bool | str = False
     # Keras's own steps change nothing between two traces, so they may keep what they captured.
-    planners: dict[Hashable, tuple[Planner, trace.Trace]] | None = None
+    planners: dict[tuple[Hashable, ...], Captured] | None = None
     differentiated: bool = True
     outputs_only: bool = False  # nothing but the outputs can be read
     own_rows_only: bool = False  # of the inputs, other processes' rows may be blank
@@ -50,3 +60,7 @@ class Request:
     results_on: str | None = None
     prefetched: dict[int, Prefetched] = dataclasses.field(default_factory=dict)  # by tensors' ids
     called: set[str] = dataclasses.field(default_factory=set)  # the layers, by name
+    uncompiled: bool = False  # The plan is to use no XLA, though its program was made for that.
+    omit: Omit = Omit.NOTHING
+    one_each: Collection[int] = ()  # the ids of tensors that are known to have the batch's rows
+    runs: list[BatchRun] = dataclasses.field(default_factory=list)  # of the calls so far

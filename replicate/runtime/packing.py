@@ -13,10 +13,12 @@ from replicate.lowering.kernels import placed, plain_function
 _MOST_INLINED = 32  # tensors. Every device would have its own copy of an inlined function's ops.
 
 
-def repack(work: Repack, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def repack(work: Repack, tensors: Sequence[tf.Tensor], from_cache: bool = False) -> list[tf.Tensor]:
+    """Emit the packing. What comes `from_cache` waits for no copy, so it need not be inlined."""
     shapes = tuple(tuple(tensor.shape) for tensor in tensors)
     # TensorFlow pins a result's memory only if it sees the copy that follows.
-    inlined = work.sends or len(shapes) + len(work.shapes) <= _MOST_INLINED
+    is_small = len(shapes) + len(work.shapes) <= _MOST_INLINED
+    inlined = work.sends or (is_small and not from_cache)
     results = _function(work, shapes, tensors[0].dtype, inlined)(*tensors)
     return placed(results) if inlined else list(results)
 

@@ -56,7 +56,7 @@ def executable(
 class _Copier:
     """This copies a subgraph's ops one by one, in place of calling its function."""
 
-    inlined = False
+    compiled = inlined = False
 
     def __init__(self, program: Program, subgraph: Subgraph) -> None:
         self._program, self._subgraph = program, subgraph

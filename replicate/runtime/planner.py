@@ -1,26 +1,34 @@
 """Make the plans of one program on one layout, each of them once."""
 
+import copy
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Protocol
 
 import tensorflow as tf
 
 from replicate.ir.actions import Slot
-from replicate.ir.graph import Step, Subgraph, Update
+from replicate.ir.graph import Step, Subgraph, Update, Value
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.plans import Plan
 from replicate.lowering.autodiff import Derivative, differentiate
 from replicate.lowering.compiler import Compiler
-from replicate.lowering.kernels import Kernel
+from replicate.lowering.kernels import FunctionCache
 from replicate.lowering.program import Program
+from replicate.plan import omissions
 from replicate.plan.fusion import fused
+from replicate.plan.omissions import Omit
 from replicate.plan.order import ordered
 from replicate.plan.scheduler import schedule
 from replicate.plan.subgraphs import computable
-from replicate.runtime.emitter import Executable
-from replicate.runtime.traced_update import TracedUpdate
+from replicate.runtime.emitter import Computation, Executable
 from replicate.tracing import ops
 from replicate.util.notices import logger
+
+
+class UpdateSteps(Hashable, Protocol):
+    def steps(self, gradients: Sequence[Value]) -> Mapping[Update, Computation]:
+        """Return an update's parts in order, given the terms of the gradients."""
 
 
 class Planner:
@@ -31,10 +39,11 @@ class Planner:
         results_on: str,
         policy: Policy,
         jit_compile: bool | str,
+        cache: FunctionCache,
     ) -> None:
         self.program, self.layout, self.results_on = program, layout, results_on
-        self.policy = policy
-        self._compiler = Compiler(program, jit_compile, layout.devices[0])
+        self.policy, self._cache, self._omit = policy, cache, Omit.NOTHING
+        self._compiler = Compiler(program, jit_compile, layout.devices[0], cache)
         forward = [s for s in program.steps(program.results) if isinstance(s, Subgraph)]
         with_loops = (
             p for p in forward if any(op.type in ops.CONTAINERS for op in program.operations(p))
@@ -51,6 +60,17 @@ class Planner:
         self._derivatives: dict[Hashable, Derivative] = {}
         self._executables: dict[Hashable, Executable] = {}
 
+    def variant(self, uncompiled: bool, omit: Omit) -> "Planner":
+        """Return a planner of the same program that uses no XLA, or that leaves work out."""
+        if not uncompiled and not omit:
+            return self
+        other = copy.copy(self)
+        other._omit, other._executables = omit, {}
+        if uncompiled:
+            other._compiler = Compiler(self.program, False, self.layout.devices[0], self._cache)
+            other._repeated = set()
+        return other
+
     def derivative(self, outputs: Sequence[tf.Tensor], sources: Sequence[str]) -> Derivative:
         key = tuple(tensor.name for tensor in outputs), tuple(sources)
         if key not in self._derivatives:
@@ -64,7 +84,7 @@ class Planner:
         *,
         first: bool,
         later: Derivative | None = None,
-        update: tuple[TracedUpdate, list[tf.Tensor]] | None = None,
+        update: tuple[UpdateSteps, list[tf.Tensor]] | None = None,
         next_batch: Mapping[Slot, str] | None = None,
     ) -> Executable:
         """Plan the `wanted` tensors.
@@ -80,7 +100,7 @@ class Planner:
             needed = [*wanted, *terms, *(later.tensors if later else [])]
             steps = self._steps(needed, known, first, fuse=first and not later)
             now, postponed = computable(steps, known) if later else (steps, [])
-            kernels: dict[Subgraph | Update, Kernel] = {}
+            kernels: dict[Subgraph | Update, Computation] = {}
             kernels.update(self._compiler.kernels(now, postponed, self._recompute).items())
             updates = traced.steps(list(map(program.value, terms))) if traced else {}
             kernels.update(updates.items())
@@ -96,6 +116,7 @@ class Planner:
                 dict(ahead),
             )
             plan = self._finished(plan, kernels, goes_on=bool(later))
+            plan = omissions.without(plan, self._omit) if self._omit else plan
             logger.debug("A new plan:\n%s", plan)
             self._executables[key] = Executable(plan, kernels, self._recompute)
         return self._executables[key]
@@ -117,7 +138,7 @@ class Planner:
         return cut(repeated=repeated) if repeated else steps
 
     def _finished(
-        self, plan: Plan, kernels: Mapping[Subgraph | Update, Kernel], goes_on: bool
+        self, plan: Plan, kernels: Mapping[Subgraph | Update, Computation], goes_on: bool
     ) -> Plan:
         """Return the plan with its packing fused, and its order decided."""
         # With packing in it, the first micro-batch would be one program more to compile.

@@ -49,7 +49,7 @@ class Prefetcher:
         step, found = getattr(self._thread, "step", None), {}
         traced, real = tf.nest.flatten(data), tf.nest.flatten(step.batch) if step else []
         for position, (tensor, given) in enumerate(zip(traced, real, strict=False)):
-            if len(traced) == len(real) and _is_worthwhile(tensor, given):
+            if len(traced) == len(real) and _can_be_sent_ahead(tensor, given):
                 key = position, tensor.dtype
                 if key not in self._inputs:
                     self._inputs[key] = Prefetched(self, *key)
@@ -129,9 +129,13 @@ class Prefetched:
         return coming
 
 
-def _is_worthwhile(tensor: Nest, given: Nest) -> bool:
+def _can_be_sent_ahead(tensor: Nest, given: Nest) -> bool:
     if not isinstance(tensor, tf.Tensor) or not tensor.shape.rank:
         return False
     on_host = not tf.is_tensor(given) or devices.short_name(given.device) == SOURCE
     size = (tf.TensorShape(given.shape).num_elements() or 0) * tensor.dtype.size
-    return on_host and size >= _LEAST_BYTES and (tensor.dtype.is_floating or tensor.dtype in _BYTES)
+    return on_host and is_worthwhile(tensor, size)
+
+
+def is_worthwhile(tensor: tf.Tensor, size: int) -> bool:
+    return size >= _LEAST_BYTES and (tensor.dtype.is_floating or tensor.dtype in _BYTES)

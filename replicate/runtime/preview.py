@@ -36,7 +36,7 @@ def traced(model: keras.Model) -> tuple[trace.Trace, Sharding] | None:
         return keras_calls.call_as_keras_does(model, x, training=True)
 
     with tf_graphs.new_graph("preview").as_default(), keras_calls.calling_with({}):
-        arguments = [keras.tree.map_structure(stand_in, graph.input)]
+        arguments = [keras.tree.map_structure(_stand_in, graph.input)]
         inputs = Inputs(arguments, shared_inputs(model, arguments))
         request = trace.TraceRequest(model, call, inputs, devices.default(), False, state)
         try:
@@ -49,9 +49,9 @@ def traced(model: keras.Model) -> tuple[trace.Trace, Sharding] | None:
             state.restore()
 
 
-def stand_in(declared: keras.KerasTensor, rows: int | None = None) -> Nest:
+def _stand_in(declared: keras.KerasTensor) -> Nest:
     """Make a placeholder for a declared input, in the graph at hand."""
-    shape = [declared.shape[0] or rows, *declared.shape[1:]] if declared.shape else []
+    shape = declared.shape
     spec = tf.TensorSpec(shape, declared.dtype)
     if declared.sparse or declared.ragged:
         spec = (tf.SparseTensorSpec if declared.sparse else tf.RaggedTensorSpec)(shape, spec.dtype)

@@ -25,6 +25,10 @@ class ProcessGroup:
 
     def anywhere(self, point: str, own: bool) -> bool:
         """Wait for all the processes to reach that point, and tell whether `own` holds for any."""
+        return bool(self.largest(point, own))
+
+    def largest(self, point: str, own: int) -> int:
+        """Wait for all the processes to reach that point, and return their largest number."""
         return own
 
     def from_chief(self, data: bytes) -> bytes:

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterable, Mapping
 import tensorflow as tf
 
 from replicate._compat import tf_functions, tf_graphs, tf_tapes, tf_transfers
-from replicate.ir.actions import Action, Primitive
+from replicate.ir.actions import Action, Primitive, Repack
 from replicate.ir.graph import Site, Subgraph
 from replicate.ir.layout import is_gpu
 from replicate.ir.plans import Plan
@@ -41,7 +41,8 @@ def keep_order(plan: Plan, emitted: Mapping[Action, range]) -> None:
 
     def order(effects: Collection[tf.Operation] | None) -> None:
         every = graph.get_operations()
-        live = None if effects is None else _leading_to([*effects, *(t.op for t in graph.outputs)])
+        roots = [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
+        live = None if effects is None else _leading_to([*effects, *roots])
         # Sends find their receives by name, so two calls of the graph must never run at once.
         # TensorFlow sees to that for a graph that assigns a variable.
         takes_turns = effects is not None and (graph in outermost or any(map(_assigns, effects)))
@@ -94,7 +95,7 @@ class _Order:
             return
         own, read = set(operations), {tensor.op for op in operations for tensor in op.inputs}
         for op in operations:
-            if any(tensor.op not in own for tensor in op.inputs):
+            if _is_blank(action) or any(tensor.op not in own for tensor in op.inputs):
                 for wait in waits:
                     tf_graphs.add_control_input(op, wait)
         self._ends[action] = [op for op in operations if op not in read]
@@ -164,6 +165,10 @@ class _Order:
         for device, transfers in self._transfers.items():
             with tf.device(device), tf.control_dependencies(transfers):
                 tf_functions.run_before_returning(graph, tf.no_op())
+
+
+def _is_blank(action: Action) -> bool:
+    return isinstance(action.work, Repack) and not action.reads
 
 
 def _has_layout(tensor: tf.Tensor) -> bool:

@@ -9,7 +9,7 @@ from replicate._compat import tf_graphs, tf_tapes
 from replicate.ir.actions import Slot
 from replicate.ir.graph import Update, Value
 from replicate.lowering import update_buckets, xla
-from replicate.lowering.kernels import Functions, Kernel
+from replicate.lowering.kernels import FunctionCache, Functions, Kernel
 from replicate.runtime import assignments
 from replicate.tracing.tensors import small_form
 
@@ -24,11 +24,12 @@ class TracedUpdate:
         state_bytes: Mapping[str, int],
         host: str,
         jit_compile: bool | str,
+        cache: FunctionCache,
     ) -> None:
         """`state_bytes` has the sizes of the weights and slots, by their handles' names."""
         self._trace, self._state_bytes, self._host = trace, state_bytes, host
         assignments.trusted.add(trace.graph)  # it runs only as a part of other graphs
-        functions, self._parts = Functions(trace.graph), []
+        functions, self._parts = Functions(trace.graph, cache), []
         for part in parts:
             device = part.bucket.owner or host
             operations = [trace.graph.get_operation_by_name(n.name) for n in part.subgraph.nodes]
@@ -49,6 +50,14 @@ class TracedUpdate:
             values.update(
                 zip((value.name for value in part.subgraph.outputs), results, strict=True)
             )
+
+    def on_zeros(self) -> None:
+        """Run the update by itself on gradients of zero, so that it can be timed."""
+        inputs, zeros = self._trace.graph.inputs, []
+        for term in inputs[: len(inputs) - len(self._trace.captured_inputs)]:
+            with tf.device(term.device):
+                zeros.append(tf.zeros([length or 0 for length in term.shape], term.dtype))
+        self(zeros)
 
     def given(self) -> dict[Slot, tf.Tensor]:
         """Return the variables, and whatever else the optimizer's code captured."""

@@ -11,6 +11,7 @@ import tensorflow as tf
 from replicate._compat import keras_training, keras_variables, tf_graphs
 from replicate.lowering import update_buckets
 from replicate.lowering.autodiff import Gradient, add_up
+from replicate.lowering.kernels import FunctionCache
 from replicate.parameters import optimizer_state, owners
 from replicate.runtime.device_functions import BesideInputs
 from replicate.runtime.traced_update import TracedUpdate
@@ -34,11 +35,14 @@ class OptimizerApply:
         host: str,
         jit_compile: bool | str = False,
         sections: Mapping[int, int] | None = None,
+        cache: FunctionCache | None = None,
     ) -> None:
         """`sections` tells, by the weights' ids, which gradients come together."""
         self._optimizer, self._host, self._jit_compile = optimizer, host, jit_compile
+        self._cache = cache or FunctionCache()
         self._sections = {} if sections is None else sections
         self._traced: dict[Hashable, TracedUpdate] = {}
+        self.latest: TracedUpdate | None = None
 
     @tf.autograph.experimental.do_not_convert
     def __call__(
@@ -63,7 +67,8 @@ class OptimizerApply:
         key = where, tuple(map(tuple, specs))
         if key not in self._traced:
             self._traced[key] = self._trace(specs, variables)
-        return self._traced[key]
+        self.latest = self._traced[key]
+        return self.latest
 
     def build(self, variables: list[keras.Variable]) -> None:
         """Build the optimizer, with each slot beside its weight from the start."""
@@ -139,15 +144,24 @@ class OptimizerApply:
         state = {t.name: sizes[id(outer)] for outer, t in captures if id(outer) in sizes}
         jit_compile = self.worth_compiling(variables) and self._jit_compile
         return TracedUpdate(
-            trace, update_buckets.cut(trace.graph, given), state, self._host, jit_compile
+            trace,
+            update_buckets.cut(trace.graph, given),
+            state,
+            self._host,
+            jit_compile,
+            self._cache,
         )
 
     def worth_compiling(self, variables: list[keras.Variable]) -> bool:
-        if not self._jit_compile or tf.executing_eagerly() or not variables:
-            return False
-        weights = sum(math.prod(variable.shape) for variable in variables)
-        is_large = self._jit_compile is True or weights >= _MIN_WEIGHTS
-        return is_large and all(isinstance(variable, keras.Variable) for variable in variables)
+        return not tf.executing_eagerly() and is_worth_compiling(self._jit_compile, variables)
+
+
+def is_worth_compiling(jit_compile: bool | str, variables: Sequence[keras.Variable]) -> bool:
+    if not jit_compile or not variables:
+        return False
+    weights = sum(math.prod(variable.shape) for variable in variables)
+    is_large = jit_compile is True or weights >= _MIN_WEIGHTS
+    return is_large and all(isinstance(variable, keras.Variable) for variable in variables)
 
 
 def is_ours(apply: Callable[..., None]) -> bool:

@@ -8,6 +8,7 @@ synchronise it, so there the addresses are compared only if something has touche
 
 import contextlib
 import ctypes
+import functools
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,12 +16,11 @@ from collections.abc import Hashable, Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_variables, tf_tapes
+from replicate._compat import keras_variables, tf_functions, tf_tapes
 from replicate.ir.actions import Slot
 from replicate.ir.layout import Layout, Policy, is_gpu
 from replicate.ir.parameters import FlatParameter
-from replicate.ir.plans import Plan
-from replicate.lowering.kernels import plain_function
+from replicate.lowering.kernels import Function, plain_function
 from replicate.plan import scheduler
 from replicate.runtime import assignments
 from replicate.runtime.emitter import Executable
@@ -37,6 +37,31 @@ def address(tensor: tf.Tensor) -> int:
     return _pointer_in(capsule, b"dltensor")[0]  # DLPack's first field
 
 
+@functools.lru_cache(maxsize=256)
+def _functions(
+    flat_parameter: FlatParameter, layout: Layout, policy: Policy
+) -> tuple[Function, Function]:
+    """Return a function that reads the weights, and one that sends them to each device."""
+    executable = Executable(scheduler.refill(flat_parameter, layout, policy), {}, recompute=False)
+    places = list(zip(flat_parameter.parameters, flat_parameter.owners, strict=True))
+
+    def read(handles: list[tf.Tensor]) -> list[tf.Tensor]:
+        weights = []
+        for handle, (parameter, owner) in zip(handles, places, strict=True):
+            with tf.device(owner):
+                weights.append(tf.raw_ops.ReadVariableOp(resource=handle, dtype=parameter.dtype))
+        return weights
+
+    def send(weights: list[tf.Tensor]) -> list[tf.Tensor]:
+        slots = (Slot(parameter.weight, None, owner) for parameter, owner in places)
+        values = dict(zip(slots, weights, strict=True))
+        return executable.run(values, Slices(1, 1), ProcessGroup(), keep=False)
+
+    handles = [tf.TensorSpec((), tf.resource)] * len(places)
+    weights = [tf.TensorSpec(parameter.shape, parameter.dtype) for parameter, _ in places]
+    return plain_function(read, handles), plain_function(send, weights)
+
+
 class CacheUser:
     """This stands for a kind of step.
 
@@ -48,7 +73,11 @@ class _CachedCopies:
     """These are the copies of one flat parameter, one on each of its devices."""
 
     def __init__(
-        self, flat_parameter: FlatParameter, variables: Sequence[keras.Variable], refill: Plan
+        self,
+        flat_parameter: FlatParameter,
+        variables: Sequence[keras.Variable],
+        layout: Layout,
+        policy: Policy,
     ) -> None:
         self.users: weakref.WeakSet[CacheUser] = weakref.WeakSet()
         self.graphs: weakref.WeakSet[CacheUser] = weakref.WeakSet()  # they read it without asking
@@ -58,28 +87,12 @@ class _CachedCopies:
             with tf.device(device):
                 self.stores.append(keras_variables.new_store(flat_parameter.parameters[0].wire))
         self._variables = variables
-        self._handles = (
-            assignments.watch(variables) if any(map(is_gpu, flat_parameter.owners)) else None
-        )
-        executable = Executable(refill, {}, recompute=False)
-        places = list(zip(flat_parameter.parameters, flat_parameter.owners, strict=True))
-
-        def read(handles: list[tf.Tensor]) -> list[tf.Tensor]:
-            weights = []
-            for handle, (parameter, owner) in zip(handles, places, strict=True):
-                with tf.device(owner):
-                    weights.append(
-                        tf.raw_ops.ReadVariableOp(resource=handle, dtype=parameter.dtype)
-                    )
-            return weights
-
-        def send(weights: list[tf.Tensor]) -> list[tf.Tensor]:
-            slots = (Slot(parameter.weight, None, owner) for parameter, owner in places)
-            values = dict(zip(slots, weights, strict=True))
-            return executable.run(values, Slices(1, 1), ProcessGroup(), keep=False)
-
-        self._read = plain_function(read, [tf.TensorSpec((), tf.resource)] * len(places))
-        self._send = plain_function(send, [tf.TensorSpec(c.shape, c.dtype) for c, _ in places])
+        self._is_on_gpus = any(map(is_gpu, flat_parameter.owners))
+        self._handles: set[int] | None = None
+        # Without their names, the weights of equal sections travel by the same functions.
+        parameters = (p._replace(weight=str(i)) for i, p in enumerate(flat_parameter.parameters))
+        nameless = flat_parameter._replace(parameters=tuple(parameters))
+        self._read, self._send = _functions(nameless, layout, policy)
 
     @property
     def is_guarded(self) -> bool:
@@ -96,10 +109,14 @@ class _CachedCopies:
         weights = self._read(*(keras_variables.storage(v).handle for v in self._variables))
         addresses = list(map(address, weights))
         if addresses != self._seen[0]:
-            for store, copy in zip(self.stores, self._send(*weights), strict=True):
+            with tf_functions.without_grappler():  # It finds nothing to improve in these copies.
+                copies = self._send(*weights)
+            for store, copy in zip(self.stores, copies, strict=True):
                 with tf.device(store.device):
                     store.assign(copy)
             self._seen = addresses, list(weights)
+            # The variables may have moved since the last time, and have other handles now.
+            self._handles = assignments.watch(self._variables) if self._is_on_gpus else None
 
 
 class WeightCache:
@@ -139,8 +156,9 @@ class WeightCache:
         key = tuple(map(id, variables)), flat_parameter.owners, flat_parameter.devices, wire
         with self._lock, tf.init_scope(), tf_tapes.stop_recording():
             if key not in self._copies:
-                plan = scheduler.refill(flat_parameter, self._layout, self._policy)
-                self._copies[key] = _CachedCopies(flat_parameter, variables, plan)
+                self._copies[key] = _CachedCopies(
+                    flat_parameter, variables, self._layout, self._policy
+                )
             copies, user = self._copies[key], self._running.get(threading.get_ident(), [])[-1:]
             copies.users.update(user)
             copies.graphs.update([] if is_eager else user)

@@ -26,6 +26,13 @@ ELEMENTWISE = frozenset(
     """.split()
 )
 PRODUCTS = ("BatchMatMul", "Conv", "CudnnRNN", "DepthwiseConv", "Einsum", "MatMul")
+# These change something that is not a variable.
+LASTING = PYTHON | frozenset(
+    """
+    IteratorGetNext IteratorGetNextSync LookupTableImportV2 LookupTableInsertV2 LookupTableRemoveV2
+    PrintV2 WriteFile WriteHistogramSummary WriteScalarSummary WriteSummary
+    """.split()
+)
 _DRAW_WORDS = ("Multinomial", "Random", "TruncatedNormal")
 
 
@@ -45,6 +52,11 @@ def is_heavy(op: tf.Operation) -> bool:
 
 def is_draw(op: tf.Operation) -> bool:
     return any(word in op.type for word in _DRAW_WORDS) and "Get" not in op.type
+
+
+def advances_a_stream(op_type: str) -> bool:
+    """Tell whether ops of this type draw from a stream that their own kernel keeps."""
+    return any(word in op_type for word in _DRAW_WORDS) and not op_type.startswith("Stateless")
 
 
 def has_effect(op: tf.Operation) -> bool:

@@ -4,13 +4,15 @@ import functools
 
 import tensorflow as tf
 
-from replicate._compat import tf_graphs
+from replicate._compat import keras_graphs, tf_graphs
 from replicate.parameters import layer_traits
-from replicate.tracing import fixed_rows
+from replicate.tracing import fixed_rows, ops
 from replicate.tracing.comparison import Comparison
 from replicate.tracing.spans import FixedRows, Span
 from replicate.tracing.trace import Trace, TraceRequest, Untraceable, as_untraceable
 from replicate.util.notices import logger
+
+_MEASURES = ops.CONTAINERS | {"Shape", "Size"}  # A container may hold a measure.
 
 
 def trace(call: TraceRequest) -> Trace:
@@ -23,7 +25,6 @@ def trace(call: TraceRequest) -> Trace:
     fixed, direct = FixedRows(rows, everything=bool(rows and call.state.irreversible)), set[int]()
     all_direct = False
     first_failure: Untraceable | None = None
-    in_doubt = layer_traits.may_read_batch_size(call.model) or call.inputs.differ_in_length
 
     @functools.cache
     def as_on_one_device() -> tuple[Trace, Comparison] | Untraceable | None:
@@ -61,7 +62,7 @@ def trace(call: TraceRequest) -> Trace:
             direct |= more
             as_on_one_device.cache_clear()
             continue
-        real = as_on_one_device() if (in_doubt or attempt.scored) and call.is_new(attempt) else None
+        real = as_on_one_device() if _is_in_doubt(attempt, call) and call.is_new(attempt) else None
         if isinstance(real, Untraceable):
             raise real
         if real and real[0].effects != attempt.effects and not fixed.everything:
@@ -74,6 +75,26 @@ def trace(call: TraceRequest) -> Trace:
                 with attempt.graph.as_default(), tf.device(None):
                     fixed_rows.reopen(attempt, rows)
             return attempt
+
+
+def _is_in_doubt(attempt: Trace, call: TraceRequest) -> bool:
+    """Tell whether a trace at the real size might differ from this open one.
+
+    A layer of Keras's own that measured nothing, as an augmentation in inference, has read no size.
+    """
+    measuring = (attempt.op_spans[op.name] for op in attempt.operations if op.type in _MEASURES)
+    return (
+        attempt.scored
+        or call.inputs.differ_in_length
+        or any(
+            map(layer_traits.runs_own_code, keras_graphs.operations_in(call.model) or [call.model])
+        )
+        or any(
+            layer_traits.is_preprocessing(each.layer)
+            for span in set(filter(None, measuring))
+            for each in span.and_enclosing()
+        )
+    )
 
 
 def _failure(error: Exception, attempt: Trace, call: TraceRequest) -> Untraceable:

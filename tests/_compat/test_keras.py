@@ -377,3 +377,32 @@ def test_a_custom_gradient_hears_of_a_variable_that_is_noted():
         y = using(x)
     tape.gradient(y, x)
     assert heard[0] is variable.value
+
+
+def test_a_variable_can_be_made_in_a_trace_that_is_not_repeated():
+    made = []
+
+    @tf.function
+    def function():
+        with keras_variables.created_at_once():
+            made.append(keras.Variable("ones", ()))
+        return made[0] * 2
+
+    assert function() == 2 and len(made) == 1
+
+
+def test_a_variable_can_work_on_a_copy():
+    variable = keras.Variable(1.0)
+    with keras_variables.on_scratch_copies([variable]):
+        assert variable.assign_add(1.0) == 2
+    assert variable.numpy() == 1
+
+
+def test_an_optimizers_config_can_leave_out_its_schedule():
+    schedule = keras.optimizers.schedules.LearningRateSchedule()
+    config = keras_training.config_with_constant_rate(keras.optimizers.Adam(schedule, amsgrad=True))
+    assert config["amsgrad"] and config["learning_rate"] == 1
+
+
+def test_data_is_batched_as_fit_does():
+    assert [len(x) for x, _ in keras_loops.dataset_of(np.ones((5, 2)), np.ones(5), 2)] == [2, 2, 1]

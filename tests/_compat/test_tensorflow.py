@@ -383,3 +383,22 @@ with tf.Graph().as_default(), tf.device(tf_servers.task(0) + "/device:CPU:0"):
 @needs_gpus
 def test_each_gpu_tells_its_memory():
     assert all(tf_devices.memory_limits()[gpu] >= 2**29 for gpu in DEVICES)
+
+
+def test_a_call_can_go_without_grappler():
+    def has_folded():
+        function = tf.function(lambda x: tf.exp(x * 1.0))
+        nodes = tf_profiles.executed_nodes(lambda: function(tf.constant(1.0)))
+        return "Mul" not in {node.op for node in nodes}
+
+    with tf_functions.without_grappler():
+        assert not has_folded()
+    assert has_folded()
+
+
+def test_the_ops_of_called_functions_are_listed():
+    inner = tf.function(
+        lambda: tf.cond(tf.random.uniform(()) > 0.5, lambda: tf.exp(1.0), lambda: 0.0)
+    )
+    graph = tf.function(lambda: inner()).get_concrete_function().graph
+    assert {"Exp", "RandomUniform"} <= tf_functions.op_types_in(graph)

@@ -68,7 +68,19 @@ def several_steps_at_once(wrap):
     return history, model.predict(X, batch_size=5, verbose=0)
 
 
-SAME_AS_PLAIN = [shuffled_by_keras, single_batches, second_derivatives, several_steps_at_once]
+def chosen_settings(wrap):
+    """Workers that chose differently would wait for each other in different steps."""
+    model = compiled(wrap(mlp, weights_device="auto"))
+    return model.fit(X, Y, batch_size=10, shuffle=False, verbose=0).history, model.get_weights()
+
+
+SAME_AS_PLAIN = [
+    shuffled_by_keras,
+    single_batches,
+    second_derivatives,
+    several_steps_at_once,
+    chosen_settings,
+]
 
 
 def shard_rows(name):

@@ -75,7 +75,7 @@ def test_more_models(name, folder):
 
 @pytest.mark.parametrize("scenario", jobs.SAME_AS_PLAIN)
 def test_other_ways_to_train(scenario, both):
-    assert_everywhere(scenario(reference), both(scenario.__name__))
+    assert_everywhere(scenario(lambda build, **_: reference(build)), both(scenario.__name__))
 
 
 def test_micro_batches(both):

@@ -157,15 +157,22 @@ def test_the_automatic_cut_balances_work():
     footer = summary_of(parallelize(deep(256, 256, 256, 16, 16, 16, 3), 2, stages=2))
     assert f"Stage 0, spread over {DEVICES[0]}: 2 layers, d0 to d1" in footer
     assert f"Stage 1, spread over {DEVICES[1]}: 5 layers, d2 to d6" in footer
-    assert f"{DEVICES[0]} > {DEVICES[1]}  32.00 KB" in footer
+    assert "64.00 KB between the others" in footer  # an activation of 256, and its gradient
 
 
 def test_the_summary_ends_with_devices_rows_and_bytes():
     footer = summary_of(parallelize(deep(256), 3, batch_size=32))
     assert f"Replica 2 on {DEVICES[2]}: 10 of 32 rows" in footer
-    size = 3 if ON_GPUS else 9  # GPUs take a third each, and pass it on
-    assert f"{HOST} > {DEVICES[2]}  {size}.3" in footer
-    assert f"{DEVICES[2]} > {HOST}  {size}.0" in footer
+    assert "Estimates for a batch of 32 rows:" in footer and " ms" not in footer
+    assert all(f"Peak memory on {device}: " in footer for device in (HOST, *DEVICES[:3]))
+    assert "/kernel, 8.00 KB" in footer
+    size = 10 if ON_GPUS else 28  # GPUs take a third each, and pass it on
+    assert f"Copied in a step: {size}." in footer
+
+
+def test_the_summary_says_when_a_size_is_a_guess():
+    footer = summary_of(parallelize(stack((None, 6), layers.Dense(3))))
+    assert "32 rows (a guess) of length 32 (a guess):" in footer
 
 
 def test_cutting_a_model_before_its_first_batch_leaves_no_mark():

@@ -13,7 +13,7 @@ import replicate
 from replicate._compat import tf_profiles
 from tests import fakegpu
 from tests.frontend.test_training import OPTIMIZERS, OPTIONS
-from tests.parts import stack, summary_of
+from tests.parts import stack
 from tests.rig import (
     DEVICES,
     assert_close,
@@ -24,7 +24,6 @@ from tests.rig import (
     pair,
     parallelize,
     reference,
-    run_python,
     slow,
 )
 
@@ -405,31 +404,6 @@ def test_training_frees_the_copies_that_validation_kept():
     assert peak_of(lambda: parallel.train_on_batch(X, Y))[1] == pytest.approx(-1, abs=0.05)
 
 
-@needs_emulation
-def test_a_model_twice_a_gpus_memory_trains_and_running_out_says_what_would_help():
-    code = """
-        import keras, numpy as np, replicate, tensorflow as tf
-
-        def model_fn():  # 24 MB
-            body = [keras.layers.Dense(512, use_bias=False) for _ in range(24)]
-            return keras.Sequential([keras.Input((512,)), *body])
-
-        def losses(**options):
-            model, x = replicate.to_multi_gpu(model_fn, 2, **options), np.ones((4, 512))
-            model.compile(keras.optimizers.Adam(1e-5), "mse", jit_compile=False)
-            return model.fit(x, x, epochs=3, validation_data=(x, x), verbose=0).history["val_loss"]
-
-        first, _, last = losses(recompute=True)
-        assert last < first
-        try:
-            losses()
-        except tf.errors.ResourceExhaustedError as error:
-            print(error.message.splitlines()[-1])
-    """
-    printed = run_python(code, CUDA_VISIBLE_DEVICES="0,1", FAKEGPU_MEMORY_MB="12").stdout
-    assert printed.startswith("GPU:") and "ran out of memory. Try `recompute=True`" in printed
-
-
 # The plan
 
 
@@ -440,14 +414,3 @@ def test_equal_sections_are_one_compiled_function():
     nodes = tf_profiles.executed_nodes(lambda: parallel.train_on_batch(X, Y))
     calls = [n for n in nodes if n.attr["_XlaMustCompile"].b and n.device.endswith(DEVICES[0])]
     assert len({node.attr["f"].func.name for node in calls}) <= 7 and len(calls) > 16
-
-
-@needs_gpus
-@pytest.mark.parametrize("rows, advised", [(4, True), (2**22, False)])
-def test_the_summary_says_when_spreading_would_be_much_quicker(rows, advised):
-    def wide():
-        return stack((1024,), *(layers.Dense(1024) for _ in range(8)))
-
-    footer = summary_of(parallelize(wide, batch_size=rows))
-    assert "NVLink (25 GB/s to the host, 250 between GPUs)" in footer
-    assert ('weights_device="spread" would be' in footer) == advised

@@ -11,9 +11,9 @@ from keras import layers
 
 from benchmarks.suites.counts import counts
 from replicate._compat import tf_profiles
+from replicate.frontend import paper
 from replicate.ir.graph import Site, Subgraph, Update
 from replicate.plan import cost
-from replicate.runtime.estimate import Estimate
 from replicate.util.devices import short_name
 from tests import fakegpu
 from tests.parameters.test_weights import WIDTH, OwnStep, X, Y, deep, peak_of, trained
@@ -106,8 +106,9 @@ def test_the_optimised_graph_issues_copies_before_the_products_that_hide_them(
 def test_the_cost_model_finds_the_copies_hidden_and_the_updates_in_the_plan(options):
     parallel = parallelize(lambda: deep(24), **options)
     parallel.compile("adam", "mse", jit_compile=False)
-    tf.function(parallel.train_step).get_concrete_function((tf.zeros((16, WIDTH)),) * 2)
-    program, plan = parallel._steps.last_training
+    batch = (tf.zeros((16, WIDTH)),) * 2
+    estimate = paper.estimate(parallel._engine, parallel._steps.workload("train_step", batch))
+    program, plan = estimate.program, estimate.plan
     updated = sum(a.work.state_bytes for a in plan.actions if isinstance(a.work, Update))
     assert updated >= 3 * 4 * parallel.count_params()
 
@@ -117,8 +118,6 @@ def test_the_cost_model_finds_the_copies_hidden_and_the_updates_in_the_plan(opti
     # On each link, the weights take half as long as the forward pass.
     rate = 4 * parallel.count_params() / 12
     machine = cost.Machine("", rate, None, 100 * rate, 10 * rate, 1, launch=0, latency=0)
-    slices = len(plan.layout.slices)
-    estimate = Estimate(program, plan, 16, [16 // slices] * slices, parallel._engine.policy)
     ideal = 19 * 18 if "stages" in options else 71
     assert estimate.seconds(machine, of_subgraph=seconds) < 1.06 * ideal
 
@@ -194,8 +193,10 @@ def test_copies_do_not_grow_with_the_batch_norm_layers(options):
 def test_a_forward_subgraph_writes_out_only_what_is_costly_to_repeat():
     parallel = parallelize(lambda: convolutions(6), 2)
     parallel.compile("sgd", "mse", jit_compile=True)
-    found = counts(parallel, (np.zeros((64, 16, 16, 16), "f"), np.zeros((64, 1), "f")))
-    program, plan = parallel._steps.last_training
+    batch = np.zeros((64, 16, 16, 16), "f"), np.zeros((64, 1), "f")
+    found = counts(parallel, batch)
+    estimate = paper.estimate(parallel._engine, parallel._steps.workload("train_step", batch))
+    program, plan = estimate.program, estimate.plan
     subgraphs = [s for s in plan.steps if isinstance(s, Subgraph) and s.group.site is Site.SLICES]
     forward = [subgraph for subgraph in subgraphs if not subgraph.group.backward_of]
     # Each convolution's result, and the input of each section after the first.

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from replicate._compat import keras_loops
-from replicate.frontend import loops
+from replicate.frontend import loops, short_batches
 from replicate.frontend.dry_run import dry_run
 from replicate.frontend.resume import progress
 from replicate.frontend.resume.backup import Backup
@@ -151,6 +151,8 @@ class _Fit:
     def _pass_over(self, batches: Iterator[object]) -> bool:
         """Read past one step's batches. Return False if there are no more."""
         taken = list(itertools.islice(batches, self.model.steps_per_execution))
+        for batch in taken:
+            short_batches.note(batch)
         found = self.process_group.anywhere("a step that was done before", bool(taken))
         if self.process_group.stopping:  # the backup is still the latest
             raise termination.ending()

@@ -1,0 +1,62 @@
+"""Leave part of the work out of a plan, so that the part can be timed by the difference.
+
+Such a plan computes nonsense, and serves only to be timed.
+"""
+
+import dataclasses
+import enum
+
+from replicate.ir.actions import Action, Exchange, Repack, Slot
+from replicate.ir.graph import Update
+from replicate.ir.plans import Plan
+
+
+class Omit(enum.Flag):
+    NOTHING = 0
+    UPDATE = enum.auto()  # with the host's packing, which the same memory limits
+    COPIES = enum.auto()  # of weights and gradients, over the links and the network
+
+
+def without(plan: Plan, omit: Omit) -> Plan:
+    """Return the plan with zeros in place of what the omitted actions would have made."""
+    forms: dict[str, tuple[str, tuple[int, ...]]] = {}  # the types and shapes of packed slots
+    twins: dict[Action, Action] = {}
+    real: set[Slot] = set()
+    unread: dict[Slot, None] = {}
+    for action in plan.unfused():
+        if isinstance(work := action.work, Repack):
+            shapes = zip(action.writes, work.shapes, strict=True)
+            forms |= {slot.name: (work.dtype, shape) for slot, shape in shapes}
+    for action in plan.actions:
+        twin = dataclasses.replace(
+            action, after=tuple(twins[a] for a in action.after if a in twins)
+        )
+        if isinstance(action.work, Exchange):
+            for slot, value in zip(action.writes, action.work.transfer.outputs, strict=True):
+                if value.parameter:
+                    forms[slot.name] = value.parameter.dtype, value.parameter.shape
+        own = [forms.get(slot.name) for slot in action.writes]
+        if not _is_omitted(action, plan, omit):
+            twins[action] = twin
+            real.update(action.writes)
+            continue
+        if isinstance(action.work, Update):
+            unread |= {slot: None for slot in action.reads if slot in real}
+        elif len(dtypes := {form and form[0] for form in own}) == 1 and (dtype := dtypes.pop()):
+            unread |= {slot: None for slot in action.reads if slot in real}
+            blank = Repack(dtype, tuple(form[1] for form in own if form))
+            twins[action] = Action(blank, action.device, [], action.writes, after=twin.after)
+        else:
+            twins[action] = twin
+    return dataclasses.replace(plan, actions=list(twins.values()), unread=list(unread))
+
+
+def _is_omitted(action: Action, plan: Plan, omit: Omit) -> bool:
+    work = action.work
+    if isinstance(work, Repack):
+        on_host = action.device not in plan.layout.devices
+        is_small = all(slot.name.rstrip("+") in plan.small for slot in action.writes)
+        return on_host and not is_small and Omit.UPDATE in omit
+    if isinstance(work, Update):
+        return Omit.UPDATE in omit
+    return Omit.COPIES in omit and bool(action.hop or isinstance(work, Exchange))
