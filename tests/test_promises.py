@@ -21,6 +21,8 @@ RELEASED = {
     "load_model": "path, gpus=None, *, custom_objects=None, compile=True, safe_mode=True, "
     "**options",
     "multi_gpu_model": "model, gpus=None, cpu_merge=True, cpu_relocation=False",
+    "estimate_memory": "parallel, x, y=None",
+    "profile": "parallel, x, y=None, batch_size=None",
     "simulate_gpus": "n, *, memory_limit=1024",
     "to_multi_gpu": "model, gpus=None, *, devices=None, weights_device='CPU:0', batch_size=None, "
     "sync_batch_norm=False, stages=None, micro_batches=None, recompute=False, strict=False",
