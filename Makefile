@@ -29,7 +29,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks
 
 gpu-report: $(INSTALLED)
-	@$(BIN)/python -m benchmarks.gpu_report
+	@$(BIN)/python -m replicate check
 
 # Each of these makes an environment of its own, under build/.
 ON_OTHER_VERSIONS ?= tests/test_conformance.py tests/_compat tests/test_promises.py \

@@ -1,0 +1,113 @@
+"""`profile`, the names that a profiler shows, and the command that checks a machine."""
+
+import subprocess
+import sys
+
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import replicate
+from replicate._compat import tf_profiles
+from replicate.diagnostics import check
+from replicate.diagnostics.profile_report import Timings, report
+from replicate.ir.layout import Layout
+from replicate.plan.omissions import Omit
+from replicate.runtime.options import Options
+from tests import fakegpu
+from tests.parts import floats, stack
+from tests.rig import DEVICES, assert_close, needs_emulation, needs_gpus, parallelize, seeded
+
+X, Y = floats(64), floats(1)
+
+
+def build():
+    body = [layers.Dense(64, name=f"d{i}") for i in range(3)]
+    return stack((64,), *body, layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(1))
+
+
+def compiled():
+    parallel = parallelize(seeded(build), 2)
+    parallel.compile("adam", "mse", metrics=["mae"], jit_compile=False)
+    return parallel
+
+
+def test_profiling_changes_nothing():
+    results = []
+    for profiles in False, True:
+        parallel = compiled()
+        parallel.train_on_batch(X, Y)
+        if profiles:
+            found = replicate.profile(parallel, X, Y, batch_size=8)
+        results.append((parallel.train_on_batch(X, Y), parallel.get_weights()))
+    assert_close(*results, 0)
+    assert found.step_seconds > 0 and found.peak_memory["CPU:0"] > 0
+    assert f"The bottleneck is {found.bottleneck}" in str(found) and "Speed-up" in str(found)
+
+
+@needs_emulation
+def test_each_timed_step_lacks_just_its_own_part():
+    parallel, seen = compiled(), []
+    parallel.make_train_function()
+    for omit in Omit.NOTHING, Omit.UPDATE, Omit.UPDATE | Omit.COPIES:
+        step = parallel._new_training_step(omit)
+        step([(X[:2], Y[:2])])
+        copies, kernels = fakegpu.watch(lambda step=step: step([(X[:2], Y[:2])]))
+        moved = sum(size for link, size in copies.items() if ">" in link) > parallel.count_params()
+        seen.append((kernels[DEVICES[1], "matmuls"], ("host", "Sqrt") in kernels, moved))
+    assert seen == [(11, True, True), (11, False, True), (11, False, False)]
+
+
+@pytest.mark.parametrize(
+    "timings, bottleneck, advice",
+    [
+        (Timings(3, True, 2, 2, 2), "input", "num_parallel_calls"),
+        (Timings(1, False, 2, 2, 2), "compute", ".prefetch("),
+        (Timings(1, True, 2, 2, 2), "compute", "mixed precision"),
+        (Timings(0, True, 9, 8, 2), "copies", '"spread"'),
+        (Timings(0, True, 9, 2, 3), "update", '"spread"'),
+    ],
+)
+def test_the_report_names_the_limit_and_one_change(timings, bottleneck, advice):
+    found = report(timings, {}, Options(Layout("CPU:0", (("GPU:0",), ("GPU:1",)))), 8, 4.0)
+    assert found.bottleneck == bottleneck and advice in str(found).splitlines()[-1]
+
+
+def test_what_cannot_be_profiled_is_refused():
+    with pytest.raises(ValueError, match="Call `compile`"):
+        replicate.profile(parallelize(build, 2), X, Y)
+    with pytest.raises(ValueError, match="empty"):
+        replicate.profile(compiled(), tf.data.Dataset.from_tensors((X, Y)).take(0))
+
+
+@needs_gpus
+def test_a_section_carries_its_layers_names():
+    parallel = compiled()
+    names = " ".join(
+        n.name for n in tf_profiles.executed_nodes(lambda: parallel.train_on_batch(X, Y))
+    )
+    assert "/d0/" in names and "/d0_backward/" in names
+
+
+def test_a_part_that_crashes_is_reported_and_the_rest_go_on(monkeypatch, capsys):
+    program = (
+        "import os, sys; print('in', t := sys.argv[1], flush=True); t == 'Links' and os.abort()"
+    )
+    monkeypatch.setattr(check, "_PROGRAM", program)
+    assert not check.print_report()
+    printed = capsys.readouterr().out
+    assert all(f"in {title}" in printed for title in check.PARTS)
+    assert printed.count("FAILED") == 1 and printed.endswith("**Failed: Links**\n")
+
+
+@pytest.mark.slow
+@needs_emulation
+@pytest.mark.parametrize("broken", [0, 1])
+def test_the_check_command(broken, monkeypatch, tmp_path):
+    monkeypatch.setenv("FAKEGPU_COUNT", "2")
+    monkeypatch.setenv("FAKEGPU_BROKEN_PEERS", str(broken))
+    command = [sys.executable, "-m", "replicate", "check"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("FAILED")) == (broken, broken), done.stdout
+    assert replicate.__version__ in done.stdout and "| MirroredStrategy |" in done.stdout
+    assert done.stdout.count("**corrupts**") == 2 * broken
