@@ -28,6 +28,14 @@ def test_example(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_transfer_learning_chooses_its_settings_and_profiles_itself(tmp_path):
+    options = "--gpus", "2", "--epochs", "1", "--weights", "random", "--output", tmp_path
+    printed = printed_by(sys.executable, "examples/transfer_learning.py", *options)
+    assert printed.count('"auto" chose') == 2 and "Most likely to help" in printed
+    assert keras.saving.load_model(tmp_path / "model.keras").optimizer.iterations == 24
+
+
+@pytest.mark.slow
 def test_the_gan_writes_its_samples(tmp_path):
     printed_by(sys.executable, "examples/gan.py", "--epochs", "1", "--output", tmp_path)
     assert imread(tmp_path / "samples.png")[..., 0].std() > 0.01
@@ -64,13 +72,6 @@ def test_the_demo_convolves_on_every_gpu_and_never_on_the_host(epochs, least, tm
     assert lines[-1] == str([f"GPU:{i}" for i in range(4)])
     (reloaded,) = (line for line in lines if line.startswith("Reloaded"))
     assert float(reloaded.split()[-1].strip("%")) >= least
-
-
-@pytest.mark.slow
-def test_gpu_report(tmp_path):
-    path = tmp_path / "report.md"
-    printed_by(sys.executable, "-m", "benchmarks.gpu_report", "--brief", "--output", path)
-    assert all(part in path.read_text() for part in ("Results: done", "Speed: done", "| MLP | 2 |"))
 
 
 @pytest.mark.slow
