@@ -13,8 +13,8 @@ from replicate.util.devices import choose
 from tests import fakegpu
 
 SUITES = (
-    "race overlap counts memory steps first_step examples traffic startup stages cluster scaling "
-    "streaming compatibility"
+    "race overlap counts memory steps first_step examples traffic transfer growth stages "
+    "cluster scaling streaming compatibility"
 ).split()
 
 
@@ -36,7 +36,7 @@ def main() -> None:
     given.output.mkdir(parents=True, exist_ok=True)
     for name in given.suites or SUITES:
         bench = Bench(kind, devices, counts, given.models, given.rounds, given.output / name)
-        is_emulated = name in ("cluster", "counts", "memory", "overlap", "scaling") or (
+        is_emulated = name in ("cluster", "counts", "memory", "overlap", "scaling", "transfer") or (
             name == "race" and kind != "real"
         )
         used = "emulated" if is_emulated else kind

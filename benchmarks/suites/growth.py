@@ -1,10 +1,7 @@
-"""How building scales with the layers, and whether memory stays flat.
+"""Whether the process's memory stays flat, over many steps and over many models.
 
 Each figure is from a new process, which has no freed memory to reuse.
 """
-
-import sys
-import time
 
 import keras
 
@@ -18,18 +15,6 @@ def chain(depth: int, width: int = 8) -> Workload:
         return classifier((width,), *(keras.layers.Dense(width, "tanh") for _ in range(depth)))
 
     return Workload(build, 32)
-
-
-def first_step(devices: list[str], peer: str, depth: int) -> list[float]:
-    """Seconds to build, seconds more to the end of the first step, and megabytes gained."""
-    sys.setrecursionlimit(10 * depth + 1000)  # Keras walks a graph by recursion
-    batch = chain(0).batch(chain(0).build())
-    timing.run(peers.compiled(peers.PEERS[peer], chain(0).build, devices), batch, 1)
-    before, start = resident_megabytes(), time.perf_counter()
-    model = peers.compiled(peers.PEERS[peer], chain(depth).build, devices)
-    built = time.perf_counter()
-    timing.run(model, batch, 1)
-    return [built - start, time.perf_counter() - built, resident_megabytes() - before]
 
 
 def growth(devices: list[str], peer: str, jit_compile: bool) -> list[float]:
@@ -56,10 +41,3 @@ def run(bench: Bench) -> None:
     ]
     bench.say("Growth of the process in MB, for a model of 2 MB.")
     bench.table(["", "XLA", "Over 2,000 steps", "Over 20 models built and dropped"], rows)
-
-    rows = []
-    for name in names:
-        pairs = zip(*(fresh.call(first_step, devices, name, n) for n in (100, 300)), strict=True)
-        rows.append([name, *(f"{a:.1f}, {b:.1f} (x{b / a:.1f})" for a, b in pairs)])
-    bench.say("At 100 and at 300 layers.")
-    bench.table(["", "Build, s", "First step, s", "Memory, MB"], rows)
