@@ -35,6 +35,8 @@ nav:
   - Overview: index.md
   - getting_started.md
   - options.md
+  - slow_steps.md
+  - memory.md
   - troubleshooting.md
   - Guides:
       - training.md
