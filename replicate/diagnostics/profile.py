@@ -16,6 +16,7 @@ from replicate.model import ParallelModel
 from replicate.parameters import layer_traits, xla_support
 from replicate.parameters.owners import bytes_of
 from replicate.plan.omissions import Omit
+from replicate.runtime.errors import is_for_want_of_memory
 from replicate.runtime.process_group import ProcessGroup
 from replicate.tracing.tensors import Nest, leading_size, tensors_in
 from replicate.util import limits
@@ -143,11 +144,10 @@ def _on_one_gpu(parallel: ParallelModel, batch: Nest) -> float | str:
             share = tf.nest.map_structure(lambda part: _first_rows(part, rows, own), batch)
             step(share)
             return trials.quickest(lambda: step(share), ProcessGroup()) * rows / own
-    except tf.errors.ResourceExhaustedError:
-        logger.info("One device cannot train '%s'.", template.name, exc_info=True)
-        return "one cannot hold the model"
     except tf.errors.OpError as error:
         logger.info("One device cannot train '%s'.", template.name, exc_info=True)
+        if is_for_want_of_memory(error):
+            return "one cannot hold the model"
         return f"plain Keras fails there ({summary_of(error)})"
 
 

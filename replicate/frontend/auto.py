@@ -11,6 +11,7 @@ from replicate.frontend import paper
 from replicate.frontend.step_function import StepFunction
 from replicate.frontend.trials import CannotUndo, Trial, python_state, quickest
 from replicate.runtime.engine import Engine
+from replicate.runtime.errors import is_for_want_of_memory
 from replicate.runtime.options import Options
 from replicate.tracing.python_state import PythonState
 from replicate.util import units, waiting
@@ -106,8 +107,9 @@ class _Chooser:
                 raise CannotUndo(f"it uses {self._state.irreversible or '`run_eagerly`'}")
             timing = f"timing {_arguments(options)}"
             seconds = self._trial.seconds(step, lambda: waiting.begin(timing))
-        except tf.errors.ResourceExhaustedError:
-            if engine.process_group.count > 1:  # The other workers are waiting in that step.
+        except tf.errors.OpError as error:
+            # In a cluster, the other workers are waiting in that step.
+            if not is_for_want_of_memory(error) or engine.process_group.count > 1:
                 raise
             logger.info("%s ran out of memory.", _arguments(options), exc_info=True)
             return False

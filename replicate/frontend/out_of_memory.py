@@ -15,7 +15,7 @@ from replicate.lowering.stage_cuts import CannotCut
 from replicate.parameters.owners import bytes_of
 from replicate.plan.memory import Holdings
 from replicate.runtime.engine import Engine
-from replicate.runtime.errors import OutOfMemory
+from replicate.runtime.errors import OutOfMemory, is_for_want_of_memory
 from replicate.runtime.estimate import Estimate
 from replicate.runtime.options import Options
 from replicate.util import devices, units, waiting
@@ -35,7 +35,9 @@ def explained(
         yield
     except OutOfMemory as error:
         raise error from error.original
-    except tf.errors.ResourceExhaustedError as error:
+    except tf.errors.OpError as error:
+        if not is_for_want_of_memory(error):
+            raise
         cause = error
     else:
         return
@@ -52,8 +54,8 @@ def while_building(host: str) -> Iterator[None]:
     """Explain an error that comes before there is a model to estimate."""
     try:
         yield
-    except tf.errors.ResourceExhaustedError as cause:
-        if not is_gpu(host):
+    except tf.errors.OpError as cause:
+        if not is_gpu(host) or not is_for_want_of_memory(cause):
             raise
         message = (
             f"{host} ran out of memory as the model was built there. It has "
@@ -65,7 +67,7 @@ def while_building(host: str) -> Iterator[None]:
 
 def _lines(engine: Engine, work: paper.Workload | None, message: str) -> Iterator[str]:
     found, limits = paper.estimate_if_possible(engine, work), tf_devices.memory_limits()
-    named = re.search(r"(GPU|CPU):(\d+) by allocator", message)
+    named = re.search(r"(GPU|CPU):(\d+) (?:by allocator|in order to run)", message)
     named = named or re.search(r"(GPU)[:_](\d+)", message)
     peaks = found.peaks if found else {}
     fullest = max(engine.layout.devices, key=lambda device: peaks.get(device, 0))

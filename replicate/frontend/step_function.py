@@ -52,7 +52,7 @@ class StepFunction:
         batch = next(iter(data))
         try:
             return self._run(batch, getattr(data, "element_spec", None))
-        except tf.errors.ResourceExhaustedError:
+        except tf.errors.OpError:  # The error for want of memory needs this batch's size.
             self.drive.specs = paper.specs_of(batch)
             raise
 
