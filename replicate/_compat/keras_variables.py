@@ -15,7 +15,7 @@ from tensorflow.python.ops.resource_variable_ops import (
     default_variable_creator_v2,
 )
 
-from replicate.util.overrides import Scope
+from replicate.util.overrides import Scope, overridden
 
 
 def storage(variable: keras.Variable) -> tf.Variable:
@@ -120,3 +120,21 @@ def created_at_once() -> Scope:
             return default_variable_creator_v2(None, **options)
 
     return tf.variable_creator_scope(create)
+
+
+def for_some_rows(variable: keras.Variable) -> tf.Variable:
+    """Make storage for some of a variable's rows. An optimizer takes it for that variable."""
+    whole, shape = variable._value, tuple(variable.shape[1:])
+    with tf.init_scope(), tf.device(whole.device):
+        few = ResourceVariable(tf.zeros([0, *shape], whole.dtype), False, shape=[None, *shape])
+    few._unique_id = whole._unique_id
+    return few
+
+
+@contextlib.contextmanager
+def stored_in(pairs: Iterable[tuple[keras.Variable, tf.Variable]]) -> Iterator[None]:
+    """Give each variable that storage for a while."""
+    with contextlib.ExitStack() as stack:
+        for variable, store in pairs:
+            stack.enter_context(overridden(variable, _value=store))
+        yield

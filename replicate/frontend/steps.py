@@ -258,7 +258,12 @@ class Steps:
         if id(optimizer) not in self._updates:
             sections = self._engine.sections
             self._updates[id(optimizer)] = OptimizerApply(
-                optimizer, self._host, self.jit_compile, sections, self._engine.functions
+                optimizer,
+                self._host,
+                self.jit_compile,
+                sections,
+                self._engine.functions,
+                self._engine.policy.packs,
             )
         return overridden(optimizer, apply=self._updates[id(optimizer)])
 

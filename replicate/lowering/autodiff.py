@@ -215,7 +215,11 @@ class Backward:
         is_moved = name.partition(":")[0] in program.partitioner.moves
         if not isinstance(term, tf.IndexedSlices) or is_moved or sliced:
             return exported(tf.convert_to_tensor(term), Way.SUM, name)
-        values, indices = (exported(part, Way.GATHER) for part in (term.values, term.indices))
+        values = exported(term.values, Way.GATHER)
+        if group.site is Site.HOST:  # The ids are known from the start, and an update can use that.
+            indices = program.pin(term.indices, Group(Site.HOST, owner=group.owner))
+        else:
+            indices = exported(term.indices, Way.GATHER)
         shape = tf.get_static_value(term.dense_shape)
         shape = term.dense_shape if shape is None else tf.constant(shape)
         return tf.IndexedSlices(values, indices, program.pin(shape, Group(Site.HOST)))

@@ -5,7 +5,7 @@ a global norm holds every bucket up, whichever optimizer made them.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -22,6 +22,8 @@ class Bucket(NamedTuple):
 
 
 SHARED = Bucket("", -1)
+# These take the place of a section, for the parts of a table's update. See `table_update`.
+ROWS_SET_ASIDE, WHOLE_TABLE, TOUCHED_ROWS = -2, -3, -4
 
 
 @dataclasses.dataclass
@@ -33,7 +35,9 @@ class UpdatePart:
     subgraph: Subgraph
 
 
-def cut(graph: tf.Graph, given: Mapping[str, Bucket]) -> list[UpdatePart]:
+def cut(
+    graph: tf.Graph, given: Mapping[str, Bucket], gradients: Collection[str]
+) -> list[UpdatePart]:
     """Return the update's parts in order.
 
     `given` has the buckets of the gradients and variables, by their placeholders.
@@ -43,18 +47,23 @@ def cut(graph: tf.Graph, given: Mapping[str, Bucket]) -> list[UpdatePart]:
     buckets, rounds = dict(given), dict[str, tuple[int, Bucket | None]]()
     values: dict[str, Value] = {}
     groups: dict[tuple[int, Bucket], Group] = {}
-    nodes = []
+    nodes, late = [], {name.partition(":")[0] for name in gradients}
     for op in operations:
-        bucket = _bucket_of(op, buckets)
+        bucket = inherited = _bucket_of(op, buckets)
         earlier = [tensor.op for tensor in op.inputs] + op.control_inputs
+        if any(other.name in late for other in earlier):
+            late.add(op.name)
+        elif bucket and bucket.section == TOUCHED_ROWS:  # It need not wait for the gradient.
+            follows_ids = _picks_rows(op)
+            bucket = bucket._replace(section=ROWS_SET_ASIDE if follows_ids else WHOLE_TABLE)
         before = (rounds.get(other.name, (0, bucket)) for other in earlier)
         turn = max((at + (of not in (bucket, None)) for at, of in before), default=0)
         group = None
-        if bucket:
+        if bucket and inherited:
             turn += (turn + (bucket is not SHARED)) % 2  # the buckets take the odd turns
             group = groups.setdefault((turn, bucket), Group(Site.HOST, section=bucket.section))
             if bucket is not SHARED or any(tensor.name in buckets for tensor in op.inputs):
-                buckets.update(dict.fromkeys((tensor.name for tensor in op.outputs), bucket))
+                buckets.update(dict.fromkeys((tensor.name for tensor in op.outputs), inherited))
         else:  # it runs where each bucket does, which then has no need to wait for the host
             tf_graphs.set_device(op, "")
         # What is repeated comes after its inputs, wherever it runs.
@@ -67,6 +76,12 @@ def cut(graph: tf.Graph, given: Mapping[str, Bucket]) -> list[UpdatePart]:
     op_spans = {group: bucket for (_, bucket), group in groups.items()}
     subgraphs = (step for step in make_steps(nodes, [], effects) if isinstance(step, Subgraph))
     return [_part(graph, subgraph, op_spans[subgraph.group], given) for subgraph in subgraphs]
+
+
+def _picks_rows(op: tf.Operation) -> bool:
+    """Tell whether the op serves only to set rows aside. Their number differs from step to step."""
+    readers = [reader for tensor in op.outputs for reader in tensor.consumers()]
+    return op.type in ("GatherV2", "Unique") or (bool(readers) and all(map(_picks_rows, readers)))
 
 
 def _bucket_of(op: tf.Operation, buckets: Mapping[str, Bucket]) -> Bucket | None:

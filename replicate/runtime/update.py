@@ -9,13 +9,15 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_training, keras_variables, tf_graphs
+from replicate.ir.layout import is_gpu
 from replicate.lowering import update_buckets
 from replicate.lowering.autodiff import Gradient, add_up
 from replicate.lowering.kernels import FunctionCache
 from replicate.parameters import optimizer_state, owners
+from replicate.runtime import table_update
 from replicate.runtime.device_functions import BesideInputs
 from replicate.runtime.traced_update import TracedUpdate
-from replicate.util.overrides import current, overridden
+from replicate.util.overrides import overridden
 
 _Spec = tuple[tf.TensorSpec, ...]  # of a gradient's term, or of a sparse one's values and indices
 
@@ -36,12 +38,18 @@ class OptimizerApply:
         jit_compile: bool | str = False,
         sections: Mapping[int, int] | None = None,
         cache: FunctionCache | None = None,
+        overlaps: bool = False,
     ) -> None:
-        """`sections` tells, by the weights' ids, which gradients come together."""
+        """`sections` tells, by the weights' ids, which gradients come together.
+
+        With `overlaps` the devices are not the host, which is idle while they compute.
+        """
+        self._overlaps = overlaps
         self._optimizer, self._host, self._jit_compile = optimizer, host, jit_compile
         self._cache = cache or FunctionCache()
         self._sections = {} if sections is None else sections
         self._traced: dict[Hashable, TracedUpdate] = {}
+        self._set_aside: list[table_update.TwoPartUpdate] = []  # A trace holds variables weakly.
         self.latest: TracedUpdate | None = None
 
     @tf.autograph.experimental.do_not_convert
@@ -71,20 +79,10 @@ class OptimizerApply:
         return self.latest
 
     def build(self, variables: list[keras.Variable]) -> None:
-        """Build the optimizer, with each slot beside its weight from the start."""
-
-        def on_owner(
-            add: Callable[..., keras.Variable], /, *args: object, **kwargs: object
-        ) -> keras.Variable:
-            with tf.init_scope():  # there Keras takes the weight's device
-                return add(*args, **kwargs)
-
+        """Build the optimizer at once, even in a trace, with each slot beside its weight."""
         optimizer = self._optimizer
-        with contextlib.ExitStack() as stack:
-            for own in optimizer_state.optimizers_in(optimizer):
-                add = functools.partial(on_owner, current(own, "add_variable_from_reference"))
-                stack.enter_context(overridden(own, add_variable_from_reference=add))
-            with tf.device(self._host), keras.name_scope(optimizer.name, caller=optimizer):
+        with tf.init_scope(), tf.device(self._host):  # There Keras takes each weight's device.
+            with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)
         optimizer.built = True
         optimizer_state.place_optimizers(self._host, [optimizer])
@@ -115,18 +113,34 @@ class OptimizerApply:
     def _bucket(self, variable: keras.Variable) -> update_buckets.Bucket:
         return update_buckets.Bucket(owners.of(variable), self._sections.get(id(variable), -1))
 
+    def _in_two_parts(self, variable: keras.Variable, specs: list[_Spec]) -> bool:
+        """Tell whether it is a table on the CPU, whose update can go on while the GPUs work."""
+        is_sparse = bool(specs) and all(len(spec) == 2 for spec in specs)
+        on_cpu = self._overlaps and not is_gpu(owners.of(variable))
+        return is_sparse and on_cpu and table_update.suits(self._optimizer, variable)
+
     def _trace(self, specs: list[list[_Spec]], variables: list[keras.Variable]) -> TracedUpdate:
         given: dict[str, update_buckets.Bucket] = {}
+        tables = [v for v, own in zip(variables, specs, strict=True) if self._in_two_parts(v, own)]
+        in_two_parts = table_update.TwoPartUpdate(self._optimizer, tables)
+        late: set[str] = set()  # These are the gradients' values, and not their indices.
+
+        def bucket_of(variable: keras.Variable) -> update_buckets.Bucket:
+            is_table = any(variable is table for table in tables)
+            own = self._bucket(variable)
+            return own._replace(section=update_buckets.TOUCHED_ROWS) if is_table else own
 
         def update(*tensors: tf.Tensor) -> None:
             grads, nested = [], tf.nest.pack_sequence_as(specs, tensors)
             for parts, variable in zip(nested, variables, strict=True):
                 for tensor in tf.nest.flatten(parts):
-                    given[tensor.name] = self._bucket(variable)
+                    given[tensor.name] = bucket_of(variable)
                     tf_graphs.set_device(tensor.op, owners.of(variable))
+                late.update(part[0].name for part in parts)
                 with tf.device(owners.of(variable)):
                     grads.append(add_up([_term(part, variable) for part in parts]))
-            self._apply(grads, variables)
+            with overridden(self._optimizer, **({"update_step": in_two_parts} if tables else {})):
+                self._apply(grads, variables)
 
         trace = tf.function(update, autograph=False).get_concrete_function(*tf.nest.flatten(specs))
         pairs = [
@@ -134,19 +148,22 @@ class OptimizerApply:
             *optimizer_state.slots_of(self._optimizer),
         ]
         by_handle = {
-            id(keras_variables.storage(own).handle): self._bucket(of)
+            id(keras_variables.storage(own).handle): bucket_of(of)
             for own, of in pairs
             if owners.of(own) == owners.of(of)
         }
+        for state in in_two_parts.states.values():
+            by_handle |= {id(few.handle): bucket_of(state[0][0]) for _, few in state}
+        self._set_aside.append(in_two_parts)
         captures = trace.graph.captures
         given |= {t.name: by_handle[id(outer)] for outer, t in captures if id(outer) in by_handle}
         sizes = {id(keras_variables.storage(own).handle): owners.bytes_of(own) for own, _ in pairs}
-        state = {t.name: sizes[id(outer)] for outer, t in captures if id(outer) in sizes}
+        held = {t.name: sizes[id(outer)] for outer, t in captures if id(outer) in sizes}
         jit_compile = self.worth_compiling(variables) and self._jit_compile
         return TracedUpdate(
             trace,
-            update_buckets.cut(trace.graph, given),
-            state,
+            update_buckets.cut(trace.graph, given, late),
+            held,
             self._host,
             jit_compile,
             self._cache,

@@ -406,3 +406,14 @@ def test_an_optimizers_config_can_leave_out_its_schedule():
 
 def test_data_is_batched_as_fit_does():
     assert [len(x) for x, _ in keras_loops.dataset_of(np.ones((5, 2)), np.ones(5), 2)] == [2, 2, 1]
+
+
+def test_an_optimizer_can_update_some_rows_in_other_storage():
+    table, optimizer = keras.Variable(np.ones((4, 2), "f")), keras.optimizers.SGD(1.0, 0.5)
+    optimizer.build([table])
+    pairs = [(own, keras_variables.for_some_rows(own)) for own in (table, *optimizer.momentums)]
+    for _, few in pairs:
+        few.assign([[1.0, 1.0]])
+    with keras_variables.stored_in(pairs):
+        optimizer.update_step(tf.ones((1, 2)), pairs[0][1], 1.0)
+    assert pairs[0][1].numpy().tolist() == [[0.5, 0.5]] and table.numpy().min() == 1
