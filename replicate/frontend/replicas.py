@@ -10,7 +10,6 @@ from replicate._compat import keras_calls, keras_graphs
 from replicate.frontend import routing
 from replicate.frontend.replica_names import NameUniquifier
 from replicate.runtime.engine import Engine
-from replicate.runtime.process_group import ProcessGroup
 from replicate.tracing.tensors import Nest
 
 Runner = tuple[str, Callable[..., Nest]]  # a replica's first device, and what runs a call there
@@ -58,11 +57,8 @@ class Replicas:
 
     def _runner(self, stages: tuple[str, ...]) -> Runner:
         """Return what runs a whole batch on those devices, and leaves the outputs on the last."""
-        whole = self._engine
-        layout = dataclasses.replace(whole.layout, replicas=(stages,))
-        options = dataclasses.replace(whole.options, layout=layout)
-        engine = Engine(whole.template, options, ProcessGroup(), whole.placement, stages[-1])
-        engine.place_variables()
+        layout = dataclasses.replace(self._engine.layout, replicas=(stages,))
+        engine = self._engine.of_one_replica(layout, stages[-1])
         return stages[0], functools.partial(routing.call, engine)
 
 

@@ -98,7 +98,8 @@ def _steps(program: Program, plan: Plan) -> list[str]:
         else:
             lookups = [node.name for node in step.nodes if roles.get(node.name) is Role.LOOKUP]
             if lookups:
-                lines.append(f"Once, on {plan.layout.host}: {_span(program, lookups)} (look-ups)")
+                owner = step.group.owner or plan.layout.host
+                lines.append(f"Once, on {owner}: {_span(program, lookups)} (look-ups)")
             for subject in dict.fromkeys(explain.subject_of(program, n.name) for n in step.nodes):
                 found = reasons.get(subject)
                 if found and found.device and step.group.site is Site.DEVICE:

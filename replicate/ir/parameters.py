@@ -9,6 +9,15 @@ def item_size(dtype: str) -> int:
     return int(re.findall(r"\d+", dtype)[0]) // 8
 
 
+class Block(NamedTuple):
+    """A block is the part of a wide weight that lies between two positions on one axis."""
+
+    of: str
+    whole_shape: tuple[int, ...]
+    axis: int
+    start: int
+
+
 class ParameterInfo(NamedTuple):
     """This is what it takes to pack a weight, or a term of its gradient, with others."""
 
@@ -17,6 +26,11 @@ class ParameterInfo(NamedTuple):
     dtype: str
     wire: str  # its type on a link
     fixed: bool = False  # the step does not change it, so the devices may keep it
+    block: Block | None = None  # if it is a part of a variable
+
+    @property
+    def variable(self) -> str:
+        return self.block.of if self.block else self.weight
 
     @property
     def elements(self) -> int:

@@ -21,8 +21,15 @@ class Compiler:
     """This decides, for each subgraph of one program, whether XLA compiles it."""
 
     def __init__(
-        self, program: Program, jit_compile: bool | str, device: str, cache: FunctionCache
+        self,
+        program: Program,
+        jit_compile: bool | str,
+        device: str,
+        cache: FunctionCache,
+        site: Site = Site.SLICES,
     ) -> None:
+        """Only the subgraphs at that `site` are compiled."""
+        self._site = site
         self._program, self._jit_compile, self._device = program, jit_compile, device
         self._noisy: dict[Group, bool] = {}
         self._functions = Functions(program.trace.graph, cache)
@@ -31,7 +38,7 @@ class Compiler:
         self._fixed = all(t.shape.rank is not None and None not in t.shape[1:] for t in given)
 
     def is_candidate(self, subgraph: Subgraph) -> bool:
-        if not self._jit_compile or subgraph.group.site is not Site.SLICES:
+        if not self._jit_compile or subgraph.group.site is not self._site:
             return False
         operations, layers_of = self._program.operations(subgraph), self._program.layers_of
         if not xla.is_possible(operations, layers_of):

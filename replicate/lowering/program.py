@@ -80,11 +80,11 @@ class Program:
             for name, op in uses.first_reads().items()
         }
         places = {node: self._place(node.name) for node in nodes if node.name in sites}
-        penalties = uses.penalties()
-        self._traffic, self._read_on_owners = traffic, set(penalties.values())
+        on_owners = uses.penalties() | uses.lookups()
+        self._traffic, self._read_on_owners = traffic, set(on_owners.values())
         for node in nodes:
-            if penalties.get(node.name, "") in away:
-                places[node] = Site.HOST, 0, 0, away[penalties[node.name]]
+            if on_owners.get(node.name, "") in away:
+                places[node] = Site.HOST, 0, 0, away[on_owners[node.name]]
         assign_groups(nodes, places)
         self._groups = {node.name: node.group for node in places}
         self._values.clear()

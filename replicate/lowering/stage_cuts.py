@@ -1,9 +1,10 @@
 """Choose the positions in a trace at which a pipeline's stages end."""
 
 import bisect
+import collections
 import difflib
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -11,13 +12,19 @@ import numpy as np
 from replicate._compat import keras_graphs
 from replicate.ir.graph import Site
 from replicate.lowering.work import Work
-from replicate.parameters import layer_traits
+from replicate.parameters import layer_traits, owners
+from replicate.parameters.wide_layers import Capacity
 from replicate.plan.cost import NVLINK
 from replicate.plan.stage_balance import balance
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import ops
-from replicate.tracing.spans import Span
+from replicate.tracing.spans import Role, Span
+from replicate.tracing.tensors import tensors_in
 from replicate.tracing.trace import Trace
+
+_CROWDED = 0.4  # of the stages' memory, filled by weights
+_FOR_THE_LOSS = 3  # It holds about so many tensors as large as the outputs.
+_SAVED = 0.1  # Activations count for at most this share, as a smaller micro-batch can shrink them.
 
 
 class CannotCut(ValueError):
@@ -25,14 +32,14 @@ class CannotCut(ValueError):
 
 
 def stage_ends(
-    stages: int | Sequence[str], rows: int, trace: Trace, sharding: Sharding
+    stages: int | Sequence[str], rows: int, capacity: Capacity, trace: Trace, sharding: Sharding
 ) -> list[int]:
     """Return where each stage but the last ends. There may be fewer stages than were asked for.
 
     `rows` is the size of a micro-batch, for the estimates of time and memory.
     """
     if isinstance(stages, int):
-        return _balanced_ends(stages, rows, trace, sharding) if stages > 1 else []
+        return _balanced_ends(stages, rows, capacity, trace, sharding) if stages > 1 else []
     calls = {name: _last_calls(name, trace) for name in stages}
     found = [name for name in stages if calls[name]]
     stops = sorted(max(span.stop for span in calls[name]) for name in found)
@@ -40,8 +47,27 @@ def stage_ends(
     return [0] * (stages.index(found[0]) if found else 0) + stops
 
 
-def _balanced_ends(stages: int, rows: int, trace: Trace, sharding: Sharding) -> list[int]:
-    """Cut between two layers, or before a product in a layer that also calls others."""
+def around_weights(ends: list[int], stages: Mapping[Hashable, int], trace: Trace) -> list[int]:
+    """Move the ends, where need be, so that each weight is first used in the stage that has it."""
+    uses = [(at, stages[key]) for key, at in trace.first_uses().items() if key in stages]
+    starts = [
+        0,
+        *(span.start for span in trace.recorder.spans),
+        *trace.recorder.blocks.starts.values(),
+    ]
+    moved = []
+    for stage, end in enumerate(ends):
+        low = max((at for at, own in uses if own <= stage), default=-1)
+        high = min((at for at, own in uses if own > stage), default=max(end, low + 1))
+        start = max(start for start in starts if start <= high)
+        moved.append(end if low < end <= high or low >= high else start if start > low else high)
+    return sorted(moved)
+
+
+def _balanced_ends(
+    stages: int, rows: int, capacity: Capacity, trace: Trace, sharding: Sharding
+) -> list[int]:
+    """Cut between layers or blocks, or before a product in a layer that also calls others."""
     work = Work({name: spec.shape for name, spec in sharding.specs.items()}, rows, rows)
     position, layers = trace.positions, _innermost_layers(trace)
     sites = {name: strategy.site for name, strategy in sharding.strategies.items()}
@@ -52,13 +78,15 @@ def _balanced_ends(stages: int, rows: int, trace: Trace, sharding: Sharding) -> 
     innermost = set(layers)
     products = (op for op in operations if trace.op_spans[op.name] not in innermost)
     loose = {position[op.name] for op in products if ops.is_heavy(op)}
+    loose |= {at for (_, number), at in trace.recorder.blocks.starts.items() if number}
     starts = sorted([*(span.start for span in layers), *loose])[1:]
-    seconds, memory, changes = np.zeros((3, len(starts) + 2))
+    seconds, memory, activations, changes = np.zeros((4, len(starts) + 2))
     for op in operations:
         item = bisect.bisect_right(starts, position[op.name])
         made = sum(map(work.bytes, op.outputs))
         given = sum(work.bytes(t) for t in op.inputs if t.op.name not in on_devices)
         seconds[item] += NVLINK.seconds(work.multiply_adds(op), made)
+        activations[item] += made
         memory[item] += made + 2 * given  # A weight has a gradient too.
         for tensor in op.outputs:
             last = max((position.get(reader.name, 0) for reader in tensor.consumers()), default=0)
@@ -69,8 +97,29 @@ def _balanced_ends(stages: int, rows: int, trace: Trace, sharding: Sharding) -> 
     loads = np.maximum(seconds / total, memory / (memory.sum() or 1))
     # Neighbours are the likeliest to share a fast link. A step is three times its forward pass.
     widths = np.cumsum(changes) / (3 * total * (NVLINK.peer or NVLINK.link))
+    weights = _weight_bytes(trace, starts)
+    if weights.sum() > _CROWDED * stages * capacity.total:  # Then to fit matters more than speed.
+        activations[-2] += _FOR_THE_LOSS * sum(map(work.bytes, tensors_in(trace.outputs)))
+        held = weights + activations * min(1, _SAVED * weights.sum() / (activations.sum() or 1))
+        loads, widths = held / held.sum(), widths / (stages * (widths.max() or 1) * 2)
     ends = balance(loads[:-1], widths[:-1], min(stages, len(starts) + 1))
     return [starts[end - 1] for end in ends]
+
+
+def _weight_bytes(trace: Trace, starts: list[int]) -> np.ndarray:
+    """Return the bytes of the weights that each item is first to use, and of their gradients."""
+    sizes, blocks = np.zeros(len(starts) + 2), trace.recorder.blocks
+    variables = {key: variable for key, (variable, _) in trace.variables.inputs.items()}
+    counts = collections.Counter(key for key, _ in blocks.starts)
+    uses = [(key, at, counts[key]) for (key, _), at in blocks.starts.items()]
+    for key, (_, tensor) in trace.variables.inputs.items():
+        readers = [op for op in tensor.consumers() if trace.roles.get(op.name) is not Role.LOOKUP]
+        if readers and key not in counts:
+            uses.append((key, min(trace.positions.get(op.name, 0) for op in readers), 1))
+    for key, at, count in uses:
+        size = owners.bytes_of(variables[key]) * (1 + variables[key].trainable)
+        sizes[bisect.bisect_right(starts, at)] += size / count
+    return sizes
 
 
 def _innermost_layers(trace: Trace) -> list[Span]:

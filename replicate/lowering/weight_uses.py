@@ -13,6 +13,7 @@ from replicate.ir.graph import Node, Site, Value
 from replicate.ir.parameters import ParameterInfo
 from replicate.parameters import layer_traits
 from replicate.plan import sections
+from replicate.tracing.spans import Role
 from replicate.tracing.trace import Trace
 
 _NARROW = (tf.float16, tf.bfloat16)
@@ -40,7 +41,8 @@ class Uses:
     sites: Mapping[str, Site]
 
     def __post_init__(self) -> None:
-        given = (tensor for _, tensor in self.trace.variables.inputs.values())
+        given = [tensor for _, tensor in self.trace.variables.inputs.values()]
+        given += map(self.trace.graph.get_tensor_by_name, self.trace.recorder.blocks.found)
         self._weights = {t.name: t for t in given if layer_traits.is_packable(t.dtype, t.shape)}
         self._readers: dict[str, list[tf.Operation]] = collections.defaultdict(list)
         self._on_devices = on_devices = set[Value]()
@@ -63,11 +65,17 @@ class Uses:
                 op.outputs[0].dtype if op.type == "Cast" else weight.dtype
                 for op in self._readers.get(name, [])
             }
+            block, is_fixed = self.trace.recorder.blocks.found.get(name), self._is_in(name, fixed)
             narrows = len(read_as) == 1 and weight.dtype == tf.float32 and read_as <= {*_NARROW}
-            wire = read_as.pop() if narrows else weight.dtype
+            # A cached weight is used as it lies. In 16 bits it would be unpacked into a copy.
+            wire = read_as.pop() if narrows and not is_fixed else weight.dtype
             shape = tuple(weight.shape)
-            found[name] = ParameterInfo(name, shape, weight.dtype.name, wire.name, name in fixed)
+            found[name] = ParameterInfo(name, shape, weight.dtype.name, wire.name, is_fixed, block)
         return found
+
+    def _is_in(self, name: str, variables: Collection[str]) -> bool:
+        block = self.trace.recorder.blocks.found.get(name)
+        return (block.of if block else name) in variables
 
     def first_reads(self) -> dict[str, tf.Operation]:
         """Return the first op on the devices that reads each weight, in the order of the trace."""
@@ -94,7 +102,7 @@ class Uses:
                 start = begins
             previous = self.position(op)
             size = weight.shape.num_elements() * weight.dtype.size
-            sizes[start] = sizes.get(start, 0) + size * (name not in traffic.fixed)
+            sizes[start] = sizes.get(start, 0) + size * (not self._is_in(name, traffic.fixed))
         starts, times = list(sizes), [0.0] * len(sizes)
         for name, own in seconds().items() if traffic.by_time else []:
             times[bisect.bisect_right(starts, self.trace.positions.get(name, 0)) - 1] += own
@@ -126,6 +134,16 @@ class Uses:
             if span and layer_traits.is_batch_norm(span.layer):
                 for source in (t.op for t in op.inputs if t.op.name in self.sites):
                     found.update(range(self.position(source) + 1, span.start + 1))
+        return found
+
+    def lookups(self) -> dict[str, str]:
+        """Map each op that looks rows up in a table, or casts them, to that table."""
+        tables, found = {name: name for name, t in self._weights.items() if t.shape.rank == 2}, {}
+        for node in self.nodes:
+            own = [tables[value.name] for value in node.inputs if value.name in tables]
+            if own and self.trace.roles.get(node.name) is Role.LOOKUP and node.name in self.sites:
+                found[node.name] = own[0]
+                tables.update(dict.fromkeys((value.name for value in node.outputs), own[0]))
         return found
 
     def penalties(self) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from replicate.ir.actions import Action, Primitive, Repack, Slot
 from replicate.ir.layout import is_gpu
-from replicate.ir.parameters import FlatParameter, ParameterInfo
+from replicate.ir.parameters import FlatParameter, ParameterInfo, item_size
 
 _ALIGNMENT = 64  # elements. TensorFlow cuts a tensor there without copying it.
 _LONGEST = 2**28  # elements, as some kernels index with 32 bits
@@ -26,9 +26,12 @@ def flat_parameters(
     kinds = collections.defaultdict(list)
     by_owner = _have_few_owners(parameters, owners, len(devices))
     for i, parameter in enumerate(parameters):
-        kinds[
-            parameter.dtype, parameter.wire, parameter.fixed, by_owner and owners[parameter.weight]
-        ].append(i)
+        # One weight of an odd size would make copies, and not views, of all that follow it.
+        is_odd = parameter.fixed and bool(
+            parameter.elements * item_size(parameter.wire) % _ALIGNMENT
+        )
+        owner = by_owner and owners[parameter.weight]
+        kinds[parameter.dtype, parameter.wire, parameter.fixed, is_odd, owner].append(i)
     for members in kinds.values():
         # In the devices' order, a shard tends to be on its owner already.
         members.sort(key=lambda i: order.get(owners[parameters[i].weight], -1))

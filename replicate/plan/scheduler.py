@@ -15,6 +15,7 @@ from replicate.plan import detours, schedules
 from replicate.plan.collectives import Route
 from replicate.plan.weight_actions import WeightActions
 
+WHERE_MADE = "where they are made"  # As `results_on`, this leaves each result on its own device.
 _FEWEST_PACKED = 3  # to pack and unpack takes two launches
 
 Task = tuple[Step, int | None]  # a step, on one slice or once
@@ -198,6 +199,8 @@ class _Writer:
         writes = [Slot(value.name, part, device) for value in subgraph.outputs]
         self._add(Action(subgraph, device, reads, writes, part))
         done = self.actions[-1]
+        blocks = (v.name for v in subgraph.outputs if v.parameter and v.parameter.weight == v.name)
+        self.weights.owners.update(dict.fromkeys(blocks, device))
         pairs, subtotals = [], []
         for value, slot in zip(subgraph.outputs, writes, strict=True):
             if value in self._summed:
@@ -231,9 +234,12 @@ class _Writer:
         slots: dict[Value, Slot] = {}
         by_device = collections.defaultdict(list)
         for value in wanted:
-            by_device[
+            device = (
                 self.weights.owners[value.parameter.weight] if value.parameter else self._results_on
-            ].append(value)
+            )
+            if device == WHERE_MADE:
+                device = self._copies[value.name, None][0].device
+            by_device[device].append(value)
         for device, own in by_device.items():
             slots.update(
                 zip(own, self.fetch([(value, None) for value in own], device), strict=True)

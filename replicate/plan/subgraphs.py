@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from replicate.ir.graph import Group, Node, Site, Step, Subgraph, Transfer, Value, Way
 
 Place = tuple[Site, int, int, str]  # the first fields of a group
+Where = tuple[Site, str] | None  # a site and an owner, or None for a move
 Depth = tuple[int, int]  # rounds of work on the slices that follow, then changes of site in this
 
 
@@ -16,15 +17,15 @@ def assign_groups(nodes: Sequence[Node], places: Mapping[Node, Place]) -> None:
     Each goes as late as it can. So the count of a mask, say, is a small round of its own, and
     leaves the rest of the model in one subgraph.
     """
-    # For each value, the earliest of its readers at each site. None stands for a move.
-    readers: dict[Value, dict[Site | None, Depth]] = collections.defaultdict(dict)
+    # For each value, the earliest of its readers at each site.
+    readers: dict[Value, dict[Where, Depth]] = collections.defaultdict(dict)
     groups: dict[tuple[Depth, Place], Group] = {}
     for node in reversed(nodes):
-        found: dict[Site | None, Depth] = {}
+        found: dict[Where, Depth] = {}
         for value in node.outputs:
             _keep_earliest(found, readers.pop(value, {}))
         if node.move or node in places:
-            site = None if node.move else places[node][0]
+            site = None if node.move else (places[node][0], places[node][3])
             depth = max((_before(site, *reader) for reader in found.items()), default=(0, 0))
             found = {site: depth}
             if node in places:
@@ -33,18 +34,18 @@ def assign_groups(nodes: Sequence[Node], places: Mapping[Node, Place]) -> None:
             _keep_earliest(readers[value], found)
 
 
-def _keep_earliest(into: dict[Site | None, Depth], more: dict[Site | None, Depth]) -> None:
+def _keep_earliest(into: dict[Where, Depth], more: dict[Where, Depth]) -> None:
     for site, depth in more.items():
         into[site] = max(depth, into.get(site, depth))
 
 
-def _before(site: Site | None, reader: Site | None, depth: Depth) -> Depth:
+def _before(where: Where, reader: Where, depth: Depth) -> Depth:
     rounds, changes = depth
-    if site is Site.SLICES:
+    if where and where[0] is Site.SLICES:
         return rounds, 0
-    if reader is Site.SLICES:
+    if reader and reader[0] is Site.SLICES:
         return rounds + 1, 0
-    return rounds, changes + (site is not reader)
+    return rounds, changes + (where != reader)
 
 
 def make_steps(

@@ -314,7 +314,7 @@ class BatchRun:
             if all(slot in values for slot in slots):  # they may have been assigned since
                 continue
             variables = [
-                self._variables[parameter.weight] for parameter in flat_parameter.parameters
+                self._variables[parameter.variable] for parameter in flat_parameter.parameters
             ]
             values.update(
                 zip(slots, self._weight_cache.tensors(flat_parameter, variables), strict=True)

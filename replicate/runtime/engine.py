@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import dataclasses
 import functools
 import itertools
 import threading
@@ -11,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_calls, keras_graphs, keras_training, tf_graphs, tf_tapes
-from replicate.ir.layout import Policy
+from replicate.ir.layout import Layout, Policy
 from replicate.lowering import stage_cuts
 from replicate.lowering.kernels import FunctionCache
 from replicate.lowering.program import Program
@@ -19,7 +20,7 @@ from replicate.lowering.weight_uses import WeightTraffic
 from replicate.parameters import optimizer_state, owners
 from replicate.parameters.placement import ParameterPlacement
 from replicate.plan.sections import SECTIONS, cluster_sections
-from replicate.runtime import links, preview
+from replicate.runtime import capacity, links, preview
 from replicate.runtime.batch_run import BatchRun, Lowered
 from replicate.runtime.options import Captured, Options, Request
 from replicate.runtime.planner import Planner
@@ -33,7 +34,8 @@ from replicate.tracing import derivative_limits, trace, tracer
 from replicate.tracing.descriptions import fingerprint
 from replicate.tracing.inputs import Inputs, Rows, shared_inputs
 from replicate.tracing.python_state import PythonState
-from replicate.tracing.tensors import Nest
+from replicate.tracing.tensors import Nest, tensors_in
+from replicate.util import units
 from replicate.util.notices import Notices
 from replicate.util.overrides import holding
 
@@ -53,10 +55,7 @@ class Engine:
         template: keras.Model,
         options: Options,
         process_group: ProcessGroup,
-        placement: ParameterPlacement | None = None,
-        results_on: str | None = None,
     ) -> None:
-        """By default it chooses its own `placement`, and leaves its results on the host."""
         self.template, self.process_group = template, process_group
         self.notices = Notices(options.strict)
         if broken := links.broken([options.layout.host, *options.layout.devices]):
@@ -64,8 +63,7 @@ class Engine:
             options = options.with_weights_on("CPU:0")  # Code of all kinds reads them from afar.
         self.asked = self.options = options  # They differ once some have been chosen for the user.
         self.layout = options.layout
-        self._results_on = results_on or self.layout.host
-        self.placement = placement or ParameterPlacement(self.layout, options.spread)
+        self._results_on = self.layout.host
         self.eager_calls = {False: CacheUser(), True: CacheUser()}  # by whether a tape is open
         self.sections: dict[int, int] = {}  # by the weights' ids, in the latest training call
         has_links = not all(
@@ -79,14 +77,30 @@ class Engine:
         self._counts = counts = process_group.replica_counts(len(self.layout.replicas), settings)
         first = sum(counts[: process_group.index])
         self._replicas, self._own = sum(counts), range(first, first + counts[process_group.index])
+        self.capacity = capacity.of(self.layout, process_group)
+        self.placement = self._new_placement(options)
         self.lock = threading.RLock()
-        self._previewed: keras.Model | None = None
-        self._stages: dict[int, int] = {}  # The weights of that graph have these stages, by id.
+        self._previewed: object = None
+        self._stages: dict[Hashable, int] = {}  # The weights of that graph have these stages.
         self._planners: dict[Hashable, Planner] = {}
         self._checked: list[Hashable] = []
         self._built_for: set[str] = set()
         self.untraceable: dict[Hashable, str] = {}  # with the reason
         self.functions, self._storage, self._is_on_paper = FunctionCache(), object(), False
+
+    def _new_placement(self, options: Options) -> ParameterPlacement:
+        # In a cluster the looked-up rows' gradients meet on the host.
+        moves_tables = not self.policy.clustered
+        return ParameterPlacement(options.layout, options.spread, self.capacity, moves_tables)
+
+    def of_one_replica(self, layout: Layout, results_on: str) -> "Engine":
+        """Return an engine that runs whole batches on one replica, with the same weights."""
+        other = copy.copy(self)
+        other.layout, other.options = layout, dataclasses.replace(self.options, layout=layout)
+        other.process_group, other.policy = ProcessGroup(), self.policy._replace(clustered=False)
+        other._counts, other._replicas, other._own = [1], 1, range(1)
+        other._results_on, other.sections, other._planners = results_on, {}, {}
+        return other
 
     def use(self, options: Options) -> None:
         """Change `spread` and `recompute`, and move the variables to match."""
@@ -105,7 +119,7 @@ class Engine:
             True,
         )
         other.sections, other._planners = {}, dict(self._planners)
-        other.placement = ParameterPlacement(options.layout, options.spread)
+        other.placement = self._new_placement(options)
         if options.layout.replicas != self.layout.replicas:
             other._previewed, other._stages = None, {}
             other._counts, other._own = [count] * len(self._counts), range(count)
@@ -134,9 +148,13 @@ class Engine:
         if not isinstance(stages, int) and template.built:
             stage_cuts.check_names(stages, template)
         graph = keras_graphs.functional_of(template)
-        if stages != 1 and graph is not self._previewed and preview.is_possible(template):
-            self._stages = preview.stages_of_weights(template, stages, self._rows_of_a_slice())
-            self._previewed = graph
+        # Quantizing replaces weights, and LoRA adds some.
+        seen = stages != 1 and (graph, *map(id, template.weights))
+        if seen and seen != self._previewed and preview.is_possible(template):
+            self._stages = preview.stages_of_weights(
+                template, stages, self._rows_of_a_slice(), self.capacity, self._stages
+            )
+            self._previewed = seen
         if self._is_on_paper:
             self.placement.choose(template, self._stages)
         else:
@@ -147,16 +165,22 @@ class Engine:
         """Return the rows of a slice, for Keras's default batch size if the user gave none."""
         return self.slices(self.options.batch_size or 32).sizes[0]
 
-    def _stage_ends(self, model: keras.Layer, traced: trace.Trace, sharding: Sharding) -> list[int]:
+    def _stage_ends(
+        self, model: keras.Layer, traced: trace.Trace, sharding: Sharding, request: Request
+    ) -> list[int]:
         stages = self.options.stages
-        ends = stage_cuts.stage_ends(stages, self._rows_of_a_slice(), traced, sharding)
+        ends = stage_cuts.stage_ends(
+            stages, self._rows_of_a_slice(), self.capacity, traced, sharding
+        )
         if model is self.template and len(ends) + 1 < self.layout.stages:
             raise stage_cuts.CannotCut(
                 f"A stage would be empty: the `call` of '{model.name}' can be cut in "
                 f"{len(ends) + 1}. Received: stages={stages}. Ask for fewer stages, or name "
                 "layers that it calls."
             )
-        return ends
+        # A weight that lives on one stage, or is cached there, must not be needed on another.
+        follows = model is self.template and (self.options.spread or request.is_undivided)
+        return stage_cuts.around_weights(ends, self._stages, traced) if follows else ends
 
     def claim_own_devices(self) -> None:
         """Refuse to be traced inside a parallel model that has other devices.
@@ -182,6 +206,11 @@ class Engine:
         The model's inputs come first.
         """
         lowered = self.lower(function, arguments, request, model, told, penalties)
+        capacity.check_each_weight_fits(
+            lowered.planner.program,
+            self.capacity,
+            request.differentiated and (not tf.executing_eagerly() or tf_tapes.is_recording()),
+        )
         # A conditional or a function in the step may not run, and would leave nothing for the next.
         own = (t for t in lowered.inputs.tensors if id(t) in request.prefetched)
         prefetched = request.prefetched if all(tf_graphs.is_tracing(t.graph) for t in own) else {}
@@ -202,13 +231,22 @@ class Engine:
         """Do all that `prepare` does, short of reading the variables."""
         self._finish_building(model, function, arguments, penalties)
         known = dict.fromkeys(request.one_each, Rows.ONE_EACH)
+        known |= dict.fromkeys(
+            map(id, tensors_in(arguments) if request.is_undivided else []), Rows.NONE
+        )
         # A GPU that is the host would fetch the whole batch, only to count its rows.
         with tf.device(SOURCE if request.prefetched else self.layout.host):
             inputs = Inputs(arguments, {**shared_inputs(model, arguments), **(told or {}), **known})
         rows = inputs.rows if isinstance(inputs.rows, int) else None
         flags = tuple(layer.trainable for layer in keras_graphs.layers_in(model))
         mode = repr(keras_calls.call_arguments()), keras_calls.autocast_dtype(), flags
-        asked = penalties, request.jit_compile, request.differentiated, request.is_fixed is None
+        asked = (
+            penalties,
+            request.jit_compile,
+            request.differentiated,
+            request.is_fixed is None,
+            request.is_undivided,
+        )
         where = request.results_on, self.layout, self.policy
         key = inputs.key, rows, id(model), mode, asked, where
         if not (captured := self._captured_before(key, request)):
@@ -271,6 +309,7 @@ class Engine:
             self.layout.devices[0],
             by_slice,
             state,
+            self.capacity,
             outputs_only=request.outputs_only,
             own_rows_only=request.own_rows_only,
             scores=not penalties,
@@ -280,6 +319,7 @@ class Engine:
             traced = tracer.trace(call)
         if request.differentiated and (not tf.executing_eagerly() or tf_tapes.is_recording()):
             derivative_limits.check(traced, inputs)
+        self._stream_weights_if_needed(traced, request)
         found, traffic = fingerprint_of(traced), self._traffic(traced, request)
         # One plan serves every size of batch, unless the trace has a size built in.
         alike = key if traced.recorder.needs_these_rows else (key[0], *key[2:]), found, traffic
@@ -288,17 +328,42 @@ class Engine:
             with state.keeping():  # Sharding traces the code of custom gradients.
                 sharding = propagate(traced, traced.results(penalties), request.differentiated)
                 program = Program(
-                    traced, sharding, self._stage_ends(model, traced, sharding), traffic
+                    traced, sharding, self._stage_ends(model, traced, sharding, request), traffic
                 )
             results_on = request.results_on or self._results_on
             planner = Planner(
-                program, self.layout, results_on, self.policy, request.jit_compile, self.functions
+                program,
+                self.layout,
+                results_on,
+                self.policy,
+                request.jit_compile,
+                self.functions,
+                request.is_undivided,
             )
         if found and not any(tf.is_symbolic_tensor(outer) for outer, _ in traced.graph.captures):
             self._planners = dict([*self._planners.items(), (alike, planner)][-_REMEMBERED_CALLS:])
             if not traced.recorder.needs_these_rows:
                 self._checked = [*self._checked, (key, found)][-_REMEMBERED_CALLS:]
         return planner, traced
+
+    def _stream_weights_if_needed(self, traced: trace.Trace, request: Request) -> None:
+        """Turn `recompute` on if one layer is too wide for a GPU. "auto" does so for any model."""
+        total, widest = capacity.bytes_on_devices(traced, request.differentiated)
+        is_free = self.asked.auto and not request.differentiated
+        needed = total if is_free else widest
+        if (
+            needed > capacity.FULL * self.capacity.total
+            and self.layout.stages == 1
+            and not self.options.recompute
+        ):
+            self.options = dataclasses.replace(self.options, recompute=True)
+            self.policy = self.policy._replace(reshard_after_forward=True)
+            if not (self._is_on_paper or self.asked.auto):
+                self.notices.warn(
+                    f"A layer of '{self.template.name}' needs {units.size(widest)}, and a GPU has "
+                    f"{units.size(self.capacity.total)}. So it runs with `recompute=True`, a block "
+                    "at a time. The result is the same. Pass that argument to silence this."
+                )
 
     def _traffic(self, traced: trace.Trace, request: Request) -> WeightTraffic:
         variables, policy = traced.variables, self.policy
@@ -319,7 +384,8 @@ class Engine:
         overlaps = travels and not tf.executing_eagerly()
         sections = SECTIONS if overlaps else 1
         if travels and policy.reshard_after_forward:
-            sections = 2 * SECTIONS
+            total = capacity.bytes_on_devices(traced, differentiated=False)[0]
+            sections = max(2 * SECTIONS, total // (2 * self.capacity.block))
         # The next batch is split behind one section, and is sent behind another.
         fewest = 1 + bool(request.prefetched)
         return WeightTraffic(fixed, sections, not policy.reshard_after_forward, fewest, away)

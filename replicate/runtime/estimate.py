@@ -124,7 +124,7 @@ class Estimate:
             own[Purpose(OPTIMIZER, layer)] += self._slot_bytes(variable) * (id(variable) in trained)
         for flat in self.plan.cached:
             for device, parameter in itertools.product(flat.devices, flat.parameters):
-                layer = self._layers.get(id(self._variables.get(parameter.weight)), "")
+                layer = self._layers.get(id(self._variables.get(parameter.variable)), "")
                 size = parameter.elements * item_size(parameter.wire)
                 held[device][Purpose(WEIGHTS, layer)] += size
         for tensor in self.program.trace.stand_ins.placeholders:

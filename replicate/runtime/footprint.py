@@ -87,7 +87,7 @@ class Footprint:
         own = name.partition("@")[0].rstrip("+")
         if parameter := self._program.parameters.get(own):
             kind = WEIGHTS if parameter.weight == own else GRADIENTS
-            return Purpose(kind, self._layers.get(parameter.weight, ""))
+            return Purpose(kind, self._layers.get(parameter.variable, ""))
         return self._purposes.get(name)
 
     def _repacked(self, action: Action, work: Repack) -> Iterator[Result]:
@@ -101,6 +101,13 @@ class Footprint:
             cuts = [cut - starts[i] for cut in bounds if starts[i] < cut < starts[i + 1]]
             is_view = may_share and high <= starts[i + 1] and not any(c % _ALIGNMENT for c in cuts)
             yield self._result(slot, action.reads[i], is_view)
+
+    def _is_view(self, op: tf.Operation) -> bool:
+        """A product reads a transposed matrix in place, and blocks of rows share its memory."""
+        if op.type == "Transpose":
+            return all("MatMul" in reader.type for reader in op.outputs[0].consumers())
+        block = op.outputs and self._program.trace.recorder.blocks.found.get(op.outputs[0].name)
+        return op.type in _VIEWS or bool(block and not block.axis)
 
     def _of_subgraph(self, action: Action, subgraph: Subgraph) -> Iterator[Launch]:
         values, slots = subgraph.inputs + subgraph.outputs, action.reads + action.writes
@@ -127,7 +134,7 @@ class Footprint:
                 purpose = known.get(tensor.name) or Purpose(ACTIVATIONS, layer)
                 self._purposes[tensor.name] = purpose
                 is_fused = compiled and op.type in ops.ELEMENTWISE and tensor.name not in outer
-                if op.type in _VIEWS or (is_fused and readers[tensor.name] < 2):
+                if self._is_view(op) or (is_fused and readers[tensor.name] < 2):
                     shares = reads[i : i + 1] if op.type in _VIEWS else reads
                     results.append(Result(key(tensor), 0, purpose, shares))
                 else:

@@ -61,6 +61,8 @@ class Request:
     prefetched: dict[int, Prefetched] = dataclasses.field(default_factory=dict)  # by tensors' ids
     called: set[str] = dataclasses.field(default_factory=set)  # the layers, by name
     uncompiled: bool = False  # The plan is to use no XLA, though its program was made for that.
+    # The call runs whole on the only replica, and its results stay where they are made.
+    is_undivided: bool = False
     omit: Omit = Omit.NOTHING
     one_each: Collection[int] = ()  # the ids of tensors that are known to have the batch's rows
     runs: list[BatchRun] = dataclasses.field(default_factory=list)  # of the calls so far

@@ -8,14 +8,14 @@ from typing import Protocol
 import tensorflow as tf
 
 from replicate.ir.actions import Slot
-from replicate.ir.graph import Step, Subgraph, Update, Value
+from replicate.ir.graph import Site, Step, Subgraph, Update, Value
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.plans import Plan
 from replicate.lowering.autodiff import Derivative, differentiate
 from replicate.lowering.compiler import Compiler
 from replicate.lowering.kernels import FunctionCache
 from replicate.lowering.program import Program
-from replicate.plan import omissions
+from replicate.plan import omissions, scheduler
 from replicate.plan.fusion import fused
 from replicate.plan.omissions import Omit
 from replicate.plan.order import ordered
@@ -40,10 +40,12 @@ class Planner:
         policy: Policy,
         jit_compile: bool | str,
         cache: FunctionCache,
+        is_undivided: bool = False,
     ) -> None:
         self.program, self.layout, self.results_on = program, layout, results_on
         self.policy, self._cache, self._omit = policy, cache, Omit.NOTHING
-        self._compiler = Compiler(program, jit_compile, layout.devices[0], cache)
+        self._is_undivided, site = is_undivided, Site.DEVICE if is_undivided else Site.SLICES
+        self._compiler = Compiler(program, jit_compile, layout.devices[0], cache, site)
         forward = [s for s in program.steps(program.results) if isinstance(s, Subgraph)]
         with_loops = (
             p for p in forward if any(op.type in ops.CONTAINERS for op in program.operations(p))
@@ -111,7 +113,7 @@ class Planner:
                 given,
                 values,
                 self.policy,
-                self.results_on,
+                scheduler.WHERE_MADE if self._is_undivided else self.results_on,
                 [*updates],
                 dict(ahead),
             )

@@ -4,13 +4,14 @@ With stages, that tells at once whether the cuts are possible, and which stage r
 """
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import keras
 import tensorflow as tf
 
 from replicate._compat import keras_calls, keras_graphs, tf_graphs
 from replicate.lowering import stage_cuts
+from replicate.parameters.wide_layers import Capacity
 from replicate.sharding.fixed_point import propagate
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import trace, tracer
@@ -22,11 +23,14 @@ from replicate.util.notices import logger
 
 def is_possible(model: keras.Model) -> bool:
     """Tell whether the model declares its inputs, and has all its variables."""
-    is_built = all(layer.built for layer in keras_graphs.layers_in(model)[1:])
-    return keras_graphs.functional_of(model) is not None and is_built
+    graph = keras_graphs.functional_of(model)
+    # A preprocessor, or any other layer that the graph does not call, may be unbuilt.
+    called = (node.operation for node in keras_graphs.nodes_in_order(graph)) if graph else ()
+    inner = (layer for operation in called for layer in keras_graphs.layers_in(operation))
+    return graph is not None and all(layer.built for layer in inner)
 
 
-def traced(model: keras.Model) -> tuple[trace.Trace, Sharding] | None:
+def traced(model: keras.Model, capacity: Capacity) -> tuple[trace.Trace, Sharding] | None:
     """Return a sharded trace of a training call, or None if only a real call may be traced."""
     graph, state = keras_graphs.functional_of(model), trace.state_of(model)
     if graph is None or state.irreversible:
@@ -38,7 +42,7 @@ def traced(model: keras.Model) -> tuple[trace.Trace, Sharding] | None:
     with tf_graphs.new_graph("preview").as_default(), keras_calls.calling_with({}):
         arguments = [keras.tree.map_structure(_stand_in, graph.input)]
         inputs = Inputs(arguments, shared_inputs(model, arguments))
-        request = trace.TraceRequest(model, call, inputs, devices.default(), False, state)
+        request = trace.TraceRequest(model, call, inputs, devices.default(), False, state, capacity)
         try:
             found = tracer.trace(request)
             return found, propagate(found, found.results(penalties=True), differentiated=False)
@@ -60,13 +64,20 @@ def _stand_in(declared: keras.KerasTensor) -> Nest:
     )
 
 
-def stages_of_weights(model: keras.Model, stages: int | Sequence[str], rows: int) -> dict[int, int]:
-    """Return the first stage that reads each weight, by its id. Refuse cuts that cannot be made."""
-    if not (found := traced(model)):
+def stages_of_weights(
+    model: keras.Model,
+    stages: int | Sequence[str],
+    rows: int,
+    capacity: Capacity,
+    before: Mapping[Hashable, int],
+) -> dict[Hashable, int]:
+    """Return the stage of each of the trace's `first_uses`. Refuse cuts that cannot be made.
+
+    Weights that had a stage `before` keep it.
+    """
+    if not (found := traced(model, capacity)):
         return {}
     stage_cuts.check_no_stage_is_empty(stages, found[0])
-    ends, positions = stage_cuts.stage_ends(stages, rows, *found), found[0].positions
-    return {
-        key: bisect.bisect_right(ends, positions[placeholder.op.name])
-        for key, (_, placeholder) in found[0].variables.inputs.items()
-    }
+    ends = stage_cuts.stage_ends(stages, rows, capacity, *found)
+    ends = stage_cuts.around_weights(ends, before, found[0])
+    return {key: bisect.bisect_right(ends, at) for key, at in found[0].first_uses().items()}

@@ -48,17 +48,28 @@ def _functions(
     def read(handles: list[tf.Tensor]) -> list[tf.Tensor]:
         weights = []
         for handle, (parameter, owner) in zip(handles, places, strict=True):
-            with tf.device(owner):
+            # After a sparse update TensorFlow gives every read a copy, at a new address.
+            with (
+                tf.device(owner),
+                tf.control_dependencies([tf.raw_ops.DisableCopyOnRead(resource=handle)]),
+            ):
                 weights.append(tf.raw_ops.ReadVariableOp(resource=handle, dtype=parameter.dtype))
         return weights
 
     def send(weights: list[tf.Tensor]) -> list[tf.Tensor]:
-        slots = (Slot(parameter.weight, None, owner) for parameter, owner in places)
-        values = dict(zip(slots, weights, strict=True))
+        values = {}
+        for weight, (parameter, owner) in zip(weights, places, strict=True):
+            if block := parameter.block:
+                start = [block.start * (axis == block.axis) for axis in range(len(parameter.shape))]
+                with tf.device(owner):
+                    weight = tf.slice(weight, start, parameter.shape)
+            values[Slot(parameter.weight, None, owner)] = weight
         return executable.run(values, Slices(1, 1), ProcessGroup(), keep=False)
 
     handles = [tf.TensorSpec((), tf.resource)] * len(places)
-    weights = [tf.TensorSpec(parameter.shape, parameter.dtype) for parameter, _ in places]
+    weights = [
+        tf.TensorSpec(p.block.whole_shape if p.block else p.shape, p.dtype) for p, _ in places
+    ]
     return plain_function(read, handles), plain_function(send, weights)
 
 
@@ -153,7 +164,8 @@ class WeightCache:
     ) -> list[tf.Tensor]:
         """Return the cached flat parameter on each device."""
         wire, is_eager = flat_parameter.parameters[0].wire, tf.executing_eagerly()
-        key = tuple(map(id, variables)), flat_parameter.owners, flat_parameter.devices, wire
+        starts = tuple(p.block and p.block.start for p in flat_parameter.parameters)
+        key = tuple(map(id, variables)), starts, flat_parameter.owners, flat_parameter.devices, wire
         with self._lock, tf.init_scope(), tf_tapes.stop_recording():
             if key not in self._copies:
                 self._copies[key] = _CachedCopies(

@@ -13,8 +13,10 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_graphs, tf_graphs
 from replicate.ir import symbolic
 from replicate.ir.symbolic import Length
-from replicate.parameters import layer_traits
+from replicate.parameters import layer_traits, wide_layers
+from replicate.parameters.wide_layers import Capacity
 from replicate.tracing import batch_norm
+from replicate.tracing.blocks import Blocks
 from replicate.tracing.static_shapes import new_length
 from replicate.tracing.tensors import Nest, map_tensors, pack, tensors_in, unpack
 from replicate.tracing.variables import Variables
@@ -66,10 +68,17 @@ class FixedRows:
 
 class SpanRecorder:
     def __init__(
-        self, graph: tf.Graph, variables: Variables, fixed: FixedRows, slice_batch_norm: bool
+        self,
+        graph: tf.Graph,
+        variables: Variables,
+        fixed: FixedRows,
+        slice_batch_norm: bool,
+        capacity: Capacity,
     ) -> None:
         self._graph, self._variables = graph, variables
         self._fixed, self._slice_batch_norm = fixed, slice_batch_norm
+        self._capacity = capacity
+        self.blocks = Blocks(graph, variables, functools.partial(self.giving, Role.LOOKUP))
         self._open: list[Span] = []
         self._uses: collections.Counter[int] = collections.Counter()
         self.spans: list[Span] = []
@@ -133,6 +142,8 @@ class SpanRecorder:
                 return _changed(call(*args, **kwargs), functools.partial(self._like, args))
         if layer_traits.is_batch_norm(layer) and self._slice_batch_norm and not layer.synchronized:
             outputs = self._normalized(layer, functools.partial(call, *args, **kwargs))
+        elif cut := wide_layers.cut_of(layer, kwargs, self._capacity):
+            outputs = self.blocks.call(layer, cut, functools.partial(call, *args, **kwargs))
         else:
             outputs = call(*args, **kwargs)
         if layer_traits.densifies_by_row(layer, args):

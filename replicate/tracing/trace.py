@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import keras
 import tensorflow as tf
@@ -14,6 +14,7 @@ from replicate._compat import keras_calls, keras_graphs, tf_graphs
 from replicate.ir import symbolic
 from replicate.ir.placements import LOCAL, REPLICATE, ShardingSpec
 from replicate.parameters import layer_traits
+from replicate.parameters.wide_layers import Capacity
 from replicate.tracing.inputs import Inputs
 from replicate.tracing.python_state import PythonState
 from replicate.tracing.spans import FixedRows, Role, Span, SpanRecorder
@@ -104,6 +105,7 @@ class TraceRequest:
     device: str  # where it would have run, for the text of an error
     slice_batch_norm: bool
     state: PythonState
+    capacity: Capacity
     outputs_only: bool = False  # neither their logits nor what it leaves behind can be read
     own_rows_only: bool = False  # the first argument holds the rows of this process alone
     scores: bool = False  # it ends in the loss
@@ -124,7 +126,9 @@ class Trace:
             self.stream = scalar(tf.int64, [], "stream")
         self._fixed, self.replacements = fixed, dict[str, tf.Tensor]()
         self.variables = Variables(graph, self.stream, direct)
-        self.recorder = SpanRecorder(graph, self.variables, fixed, call.slice_batch_norm)
+        self.recorder = SpanRecorder(
+            graph, self.variables, fixed, call.slice_batch_norm, call.capacity
+        )
 
     def run(self, call: TraceRequest, fixed: bool = False) -> "Trace":
         layers, self.state = keras_graphs.layers_in(call.model), call.state
@@ -198,6 +202,15 @@ class Trace:
         real = dict(zip(self._left, left, strict=True))
         if real:
             self.state.replace_left(self.outputs, lambda tensor: real.get(id(tensor), tensor))
+
+    def first_uses(self) -> dict[Hashable, int]:
+        """Return the position at which each variable, by its id, and each block is first used."""
+        found: dict[Hashable, int] = {
+            key: self.positions[tensor.op.name]
+            for key, (_, tensor) in self.variables.inputs.items()
+        }
+        found.update(self.recorder.blocks.starts.items())
+        return found
 
     def is_fixed(self, op: tf.Operation) -> bool:
         """Tell whether it was traced in a layer that was given the batch's real size."""

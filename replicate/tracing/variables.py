@@ -1,7 +1,7 @@
 """Show Keras's variables to a trace as inputs that it is handed, and values that it returns."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 
 import keras
 import tensorflow as tf
@@ -86,6 +86,16 @@ class Variables(keras.StatelessScope):
             given = self.inputs[id(variable)][1]
             value += given - tf.stop_gradient(given)
         self._values[id(variable)] = value
+
+    @contextlib.contextmanager
+    def showing(self, values: Mapping[int, tf.Tensor]) -> Iterator[None]:
+        """Have the variables with these ids seem to hold those values meanwhile."""
+        before = {key: self._values[key] for key in values}
+        self._values.update(values)
+        try:
+            yield
+        finally:
+            self._values.update(before)
 
     def undo(self, variable: keras.Variable, value: tf.Tensor | tf.Variable) -> None:
         """Forget what was assigned since the variable held `value`."""
