@@ -13,12 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_functions, tf_graphs
-from replicate.frontend import out_of_memory, paper, routing
+from replicate.frontend import out_of_memory, paper, routing, staged_generation
 from replicate.ir.actions import Repack
+from replicate.ir.layout import Layout
 from replicate.ir.parameters import ParameterInfo
 from replicate.parameters import layer_traits, owners, xla_support
 from replicate.plan.collectives import flat_parameters
-from replicate.runtime import packing
+from replicate.runtime import capacity, packing
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
 from replicate.runtime.slices import slice_sizes
@@ -60,7 +61,7 @@ class Generator:
     def __call__(self, inputs: Nest, stop_token_ids: Sequence[int] | None = None) -> Nest:
         engine, template = self._engine, self._template
         engine.place_variables()
-        state = template.sampler, *((id(v), owners.of(v)) for v in template.weights)
+        state = template.sampler, engine.options, *((id(v), owners.of(v)) for v in template.weights)
         if state != self._state:  # as after `enable_lora` or `quantize`
             self._state, self._functions, self._user = state, {}, CacheUser()
         work = paper.Workload("predict_step", (inputs,), self._jit_compile)
@@ -82,45 +83,64 @@ class Generator:
 
         if self._template.run_eagerly:
             return layer_by_layer
-        if engine.options.recompute or engine.options.stages != 1:  # it may not fit one device
-            return tf.function(layer_by_layer, autograph=False)
-        devices = engine.layout.devices[: 1 if is_coupled else None]
-        if len(devices) < len(engine.layout.devices):
+        replicas = engine.layout.replicas[: 1 if is_coupled else None]
+        if len(replicas) < len(engine.layout.replicas):
             engine.notices.give(
                 f"The prompts' padding holds a stop token, which would end a slice early, so "
-                f"`generate` runs once, on {devices[0]}. To spread it, pad with another token."
+                f"`generate` runs once, on {replicas[0][0]}. To spread it, pad with another token."
             )
-        return tf.function(lambda inputs: self._by_slice(inputs, stops, devices), autograph=False)
+        return tf.function(lambda inputs: self._by_slice(inputs, stops, replicas), autograph=False)
 
-    def _by_slice(self, inputs: Nest, stops: Stops, devices: list[str]) -> Nest:
-        layout, rows = self._engine.layout, tensors_in(inputs)[0].shape[0]
-        counts = [count for count in slice_sizes(rows, len(devices), 1) if count]
-        with tf.device(layout.host):
+    def _by_slice(self, inputs: Nest, stops: Stops, replicas: Sequence[tuple[str, ...]]) -> Nest:
+        engine, rows = self._engine, tensors_in(inputs)[0].shape[0]
+        counts = [count for count in slice_sizes(rows, len(replicas), 1) if count]
+        with tf.device(engine.layout.host):
             columns = [
                 tf.split(t, counts) if t.shape[:1] == [rows] else [t] * len(counts)
                 for t in tensors_in(inputs)
             ]
-        slices = [list(own) for own in zip(*columns, strict=True)]
-        by_count = dict(zip(counts, slices, strict=True))
-        steps = {count: self._trace(filled(inputs, own), stops) for count, own in by_count.items()}
-        weights, results = self._weights(steps[counts[0]].read), []
-        for stream, (count, own, device) in enumerate(zip(counts, slices, devices, strict=False)):
-            step = steps[count]
+        slices = [filled(inputs, own) for own in zip(*columns, strict=True)]
+        weights = sum(map(owners.bytes_of, self._template.weights))
+        fits = weights <= capacity.FULL * engine.capacity.total and not engine.options.recompute
+        run = self._on_whole_models if fits and engine.layout.stages == 1 else self._by_plans
+        results = run(slices, stops, replicas)
+        with tf.device(engine.layout.host):
+            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+
+    def _by_plans(
+        self, slices: list[Nest], stops: Stops, replicas: Sequence[tuple[str, ...]]
+    ) -> list[Nest]:
+        host, results = self._engine.layout.host, []
+        for own, stages in zip(slices, replicas, strict=False):
+            engine = self._engine.of_one_replica(Layout(host, (stages,)), host)
+            results.append(staged_generation.generate_step(engine, own, stops, self._compiles()))
+        return results
+
+    def _on_whole_models(
+        self, slices: list[Nest], stops: Stops, replicas: Sequence[tuple[str, ...]]
+    ) -> list[Nest]:
+        """Run each slice's whole loop as one program, on a GPU that holds all the weights."""
+        by_count = {tensors_in(own)[0].shape[0]: own for own in slices}
+        steps = {count: self._trace(own, stops) for count, own in by_count.items()}
+        first = next(iter(steps.values()))
+        weights, results, outputs = self._weights(first.read), [], len(tensors_in(first.outputs))
+        for stream, (own, (device,)) in enumerate(zip(slices, replicas, strict=False)):
+            step = steps[tensors_in(own)[0].shape[0]]
             with tf.device(device):
                 given = [weights[id(variable), device] for variable in step.read]
                 number = tf.constant(stream, tf.int64)
-                results.append(step.function(number, *own, *given, *step.captured))
-        step, outputs = steps[counts[0]], len(tensors_in(steps[counts[0]].outputs))
-        with tf.device(layout.host):
-            for variable, value in zip(step.assigned, results[0][outputs:], strict=True):
+                results.append(step.function(number, *tensors_in(own), *given, *step.captured))
+        with tf.device(self._engine.layout.host):
+            for variable, value in zip(first.assigned, results[0][outputs:], strict=True):
                 variable.assign(value)
-            joined = [tf.concat([own[i] for own in results], 0) for i in range(outputs)]
-        return filled(step.outputs, joined)
+        return [filled(first.outputs, own[:outputs]) for own in results]
+
+    def _compiles(self) -> bool:
+        layers = keras_graphs.layers_in(self._template)
+        return bool(self._jit_compile) and all(map(xla_support.supports_xla, layers))
 
     def _trace(self, inputs: Nest, stops: Stops) -> _GenerateStep:
-        layers = keras_graphs.layers_in(self._template)
-        compiled = bool(self._jit_compile) and all(map(xla_support.supports_xla, layers))
-        graph = tf_graphs.new_graph("generate")
+        graph, compiled = tf_graphs.new_graph("generate"), self._compiles()
         with graph.as_default(), tf.device(None), trace.inside():
             stream = tf.compat.v1.placeholder(tf.int64, [])
             given = [tf.compat.v1.placeholder(t.dtype, t.shape) for t in tensors_in(inputs)]

@@ -20,6 +20,7 @@ from replicate._compat import (
     tf_profiles,
     tf_tapes,
     tf_transfers,
+    tf_xla,
 )
 from replicate.util.devices import full_name
 from tests.rig import DEVICES, needs_gpus
@@ -402,3 +403,14 @@ def test_the_ops_of_called_functions_are_listed():
     )
     graph = tf.function(lambda: inner()).get_concrete_function().graph
     assert {"Exp", "RandomUniform"} <= tf_functions.op_types_in(graph)
+
+
+def test_a_slice_can_take_its_start_at_run_time():
+    @tf.function
+    def sliced(start):
+        with tf_xla.dynamic_slices():
+            return tf.slice(tf.range(5.0), [start], [2])
+
+    graph = sliced.get_concrete_function(tf.constant(0)).graph
+    assert graph.outputs[0].op.inputs[0].op.type == "XlaDynamicSlice"
+    assert sliced(tf.constant(3)).numpy().tolist() == [3, 4]

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 
+from replicate._compat import tf_devices
 from tests import fakegpu
 from tests.models import Case
 from tests.parts import floats, ints
@@ -78,7 +79,14 @@ def generated(model, prompts=PROMPTS, stops=(3, 7)):
 
 @pytest.mark.parametrize(
     "build, options",
-    [(causal, {}), (llama, {"weights_device": "spread"}), (seq2seq, {}), (causal, {"stages": 2})],
+    [
+        (causal, {}),
+        (llama, {"weights_device": "spread"}),
+        (seq2seq, {}),
+        (causal, {"stages": 2}),
+        (llama, {"recompute": True}),
+        (seq2seq, {"stages": 2}),
+    ],
 )
 def test_greedy_generation_is_one_devices(build, options):
     prompts, pair_of = both_ends(PROMPTS) if build is seq2seq else PROMPTS, pair(build, **options)
@@ -120,8 +128,49 @@ def test_generation_is_compiled_on_each_gpu_with_weights_that_stay_and_follow_ch
     assert_close(plain.predict(TOKENS, verbose=0), parallel.predict(TOKENS, verbose=0), 1e-3)
 
 
-def test_each_slice_and_each_call_samples_its_own_tokens():
-    parallel = parallelize(causal)
+def deep_gemma():
+    sizes = {
+        "num_query_heads": 2,
+        "num_key_value_heads": 1,
+        "intermediate_dim": 256,
+        "head_dim": 16,
+    }
+    return models.GemmaCausalLM(
+        models.GemmaBackbone(256, 4, hidden_dim=32, **sizes), preprocessor=None
+    )
+
+
+@needs_emulation
+@pytest.mark.parametrize("quantized", [False, True])
+def test_on_stages_only_activations_travel_and_all_is_compiled_once(quantized, monkeypatch):
+    limits = dict.fromkeys(tf_devices.memory_limits(), 2**16)  # so that the head is in blocks
+    monkeypatch.setattr(tf_devices, "memory_limits", lambda: limits)
+    plain, parallel = pair(deep_gemma, 2, stages=2)
+    for model in plain, parallel:
+        model.quantize("int8") if quantized else None
+        model.compile(sampler="greedy")
+    given = np.arange(32) < [[3], [4]]
+    prompts = {"token_ids": ints(255, 32)[:2] * given, "padding_mask": given}
+    assert_close(generated(plain, prompts, None), generated(parallel, prompts, None))
+    copies, kernels = fakegpu.watch(lambda: generated(parallel, prompts, None))
+    cache = 2 * 4 * 2 * 32 * 16 * 4  # Each of the 29 tokens would move this much.
+    assert sum(size for link, size in copies.items() if ">" in link) < 5 * cache, copies
+    assert {device for device, op in kernels if op == "XLA"} == set(DEVICES[:2])
+    assert not [op for _, op in kernels if op in ("Einsum", "Softmax", "Rsqrt")]
+
+
+@pytest.mark.parametrize("sampler", ["beam", "contrastive", "top_p"])
+def test_samplers_work_on_stages(sampler):
+    pair_of = pair(llama, 2, stages=2)
+    for model in pair_of:
+        own = keras_hub.samplers.TopPSampler(1e-6, seed=1) if sampler == "top_p" else sampler
+        model.compile(sampler=own)
+    assert_close(*map(generated, pair_of))
+
+
+@pytest.mark.parametrize("options", [{}, {"stages": 2}])
+def test_each_slice_and_each_call_samples_its_own_tokens(options):
+    parallel = parallelize(causal, **options)
     parallel.compile(sampler=keras_hub.samplers.RandomSampler(seed=1))
     same = {key: value[:1].repeat(4, 0) for key, value in PROMPTS.items()}
     rows = np.concatenate([generated(parallel, same, None)[0] for _ in range(2)])

@@ -1,0 +1,152 @@
+"""Generate on one replica's stages, or with its weights streamed in, by a plan for each token.
+
+KerasHub's own `generate_step` and sampler run as they are. Their calls of the model go through the
+engine, and the key-value cache is handed on as a tensor for each layer, on that layer's GPU.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from replicate._compat import tf_xla
+from replicate.frontend import methods, routing
+from replicate.runtime.device_functions import BesideInputs
+from replicate.runtime.engine import Engine
+from replicate.runtime.options import Request
+from replicate.runtime.tape import recorded_outputs
+from replicate.tracing import trace
+from replicate.tracing.tensors import Nest
+from replicate.util.overrides import current, overridden
+
+_CACHE_RANK = 6  # It has axes for rows, layers, key or value, positions, heads and features.
+
+
+def generate_step(
+    engine: Engine, inputs: Nest, stops: Sequence[int] | None, compiled: bool
+) -> Nest:
+    """Trace the template's `generate_step`, on the engine's only replica."""
+    template, graph = engine.template, tf.compat.v1.get_default_graph()
+    request = Request(compiled, differentiated=False, is_fixed=lambda _: True, is_undivided=True)
+    names = [
+        n for n in dir(type(template)) if n.startswith("call_") and methods.is_own(template, n)
+    ]
+    planned = {
+        name: functools.partial(_planned, engine, request, current(template, name), name)
+        for name in names
+    }
+    sampling = {
+        name: functools.partial(_compiled, template.sampler, current(template.sampler, name))
+        for name in (("compute_probabilities", "get_next_token") if compiled else ())
+    }
+    with (
+        overridden(template, **planned),
+        overridden(template.sampler, run_loop=_run_loop, **sampling),
+        routing.of_layers(engine, request),
+        tf.device(None),
+        graph.device(BesideInputs(engine.layout.host)),
+    ):
+        return template.generate_step(inputs, stops)
+
+
+class _LayerCaches:
+    """This takes the place of the cache, for a model that reads it as `cache[:, layer, ...]`."""
+
+    def __init__(self, parts: list[tf.Tensor]) -> None:
+        self.parts, self.dtype = parts, parts[0].dtype
+        self.shape = tf.TensorShape([parts[0].shape[0], len(parts), *parts[0].shape[1:]])
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        return tf.stack(self.parts, 1)
+
+    def __getitem__(self, index: Any) -> tf.Tensor:
+        if isinstance(index, tuple) and index[0] == slice(None) and isinstance(index[1], int):
+            return self.parts[index[1]][(index[0], *index[2:])]
+        return self.__tf_tensor__()[index]
+
+
+def _planned(
+    engine: Engine,
+    request: Request,
+    plain: Callable[..., Nest],
+    name: str,
+    /,
+    *args: Nest,
+    **kwargs: Nest,
+) -> Nest:
+    """Run a method of the template's, such as `call_with_cache`, as a plan."""
+    if trace.is_inside():
+        return plain(*args, **kwargs)
+    given = inspect.signature(plain).bind(*args, **kwargs)
+    cache = given.arguments.get("cache") if name == "call_with_cache" else None
+    if isinstance(cache, tf.Tensor) and cache.shape.rank == _CACHE_RANK and cache.shape[1]:
+        cache = given.arguments["cache"] = tf.unstack(cache, axis=1)
+    is_layered = isinstance(cache, list) and all(t.shape.rank == _CACHE_RANK - 1 for t in cache)
+
+    def call(args: Nest, kwargs: Nest) -> Nest:
+        own = inspect.signature(plain).bind(*args, **kwargs)
+        if is_layered:
+            own.arguments["cache"] = _LayerCaches(list(own.arguments["cache"]))
+        with tf_xla.dynamic_slices() if request.jit_compile else contextlib.nullcontext():
+            results = plain(*own.args, **own.kwargs)
+        return tf.nest.map_structure(_by_layer, results) if is_layered else results
+
+    with engine.lock, tf.device(engine.layout.host):
+        run = engine.prepare(call, (given.args, given.kwargs), request, engine.template)
+        return recorded_outputs(run, differentiable=False)
+
+
+def _by_layer(result: Nest) -> Nest:
+    """If the result is the new cache, return the tensors that it was stacked from."""
+    if not isinstance(result, tf.Tensor) or result.shape.rank != _CACHE_RANK:
+        return result
+    is_stack = result.op.type == "Pack" and result.op.get_attr("axis") == 1
+    return list(result.op.inputs) if is_stack else tf.unstack(result, axis=1)
+
+
+def _compiled(
+    sampler: Any, method: Callable[[tf.Tensor], tf.Tensor], scores: tf.Tensor
+) -> tf.Tensor:
+    """Run a sampler's method as one program where the scores lie. Its seed stays on the host."""
+
+    @tf.function(jit_compile=True, autograph=False)
+    def pure(scores: tf.Tensor, seeds: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        with keras.StatelessScope(list(zip(sampler.variables, seeds, strict=True))) as scope:
+            return method(scores), list(map(scope.get_current_value, sampler.variables))
+
+    with tf.device(scores.device):
+        result, seeds = pure(scores, [tf.convert_to_tensor(seed) for seed in sampler.variables])
+    for variable, seed in zip(sampler.variables, seeds, strict=True):
+        variable.assign(seed)
+    return result
+
+
+def _run_loop(
+    cond: Callable[..., tf.Tensor],
+    body: Callable[..., Nest],
+    model: keras.Model | None = None,
+    loop_vars: Nest = None,
+    maximum_iterations: tf.Tensor | None = None,
+) -> Nest:
+    """Run a sampler's loop with each of its variables on the device where it began."""
+    devices = [tensor.device for tensor in tf.nest.flatten(loop_vars)]
+
+    def placed(values: Nest) -> Nest:
+        tensors = []
+        for tensor, device in zip(tf.nest.flatten(values), devices, strict=True):
+            with tf.device(device):
+                tensors.append(tf.identity(tensor))
+        return tf.nest.pack_sequence_as(values, tensors)
+
+    # One turn at a time, or later ones would fetch their weights ahead and fill the GPU.
+    return tf.while_loop(
+        cond,
+        lambda *values: placed(body(*placed(values))),
+        tuple(loop_vars),
+        parallel_iterations=1,
+        maximum_iterations=maximum_iterations,
+    )
