@@ -35,9 +35,15 @@ def model_fn() -> keras.Model:
 
 
 def main() -> None:
-    arguments = start(__doc__, "lora", epochs=1)
+    arguments = start(__doc__, "lora", epochs=1, stages=(1, "cut the model over this many GPUs"))
     keras.utils.set_random_seed(0)
-    model = replicate.to_multi_gpu(model_fn, gpus=arguments.gpus)  # the one changed line
+    # With stages, each GPU holds only its own layers, and a batch goes through them in parts.
+    staged = {
+        "stages": arguments.stages,
+        "micro_batches": BATCH_SIZE * arguments.stages // arguments.gpus,
+    }
+    options = {**staged, "weights_device": "spread"} if arguments.stages > 1 else {}
+    model = replicate.to_multi_gpu(model_fn, arguments.gpus, **options)  # the one changed line
     model.compile(keras.optimizers.Adam(1e-3), sampler="top_k")
     model.fit(paragraphs(), batch_size=BATCH_SIZE, epochs=arguments.epochs)
     model.backbone.save_lora_weights(arguments.output / "adapters.lora.h5")

@@ -20,7 +20,9 @@ def printed_by(*command, **environment):
     return subprocess.check_output(command, **options)
 
 
-@pytest.mark.parametrize("name", [slow("char_lstm"), slow("pipeline"), slow("seq2seq")])
+@pytest.mark.parametrize(
+    "name", [slow("char_lstm"), slow("pipeline"), slow("recommender"), slow("seq2seq")]
+)
 def test_example(name, tmp_path):
     printed_by(sys.executable, f"examples/{name}.py", "--epochs", "1", "--output", tmp_path)
     (checkpoint,) = tmp_path.glob("*.keras")
