@@ -14,8 +14,9 @@ from tests import fakegpu
 
 SUITES = (
     "race overlap counts memory steps first_step examples traffic transfer growth stages "
-    "cluster scaling streaming compatibility"
+    "cluster scaling language_model streaming compatibility"
 ).split()
+ALWAYS_EMULATED = "cluster counts language_model memory overlap scaling transfer".split()
 
 
 def main() -> None:
@@ -36,9 +37,7 @@ def main() -> None:
     given.output.mkdir(parents=True, exist_ok=True)
     for name in given.suites or SUITES:
         bench = Bench(kind, devices, counts, given.models, given.rounds, given.output / name)
-        is_emulated = name in ("cluster", "counts", "memory", "overlap", "scaling", "transfer") or (
-            name == "race" and kind != "real"
-        )
+        is_emulated = name in ALWAYS_EMULATED or (name == "race" and kind != "real")
         used = "emulated" if is_emulated else kind
         bench.say(f"## {name}, on {fakegpu.KINDS[used]}")
         importlib.import_module(f"benchmarks.suites.{name}").run(bench)

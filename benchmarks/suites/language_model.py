@@ -1,0 +1,134 @@
+"""DistilGPT2 on GPUs that are too small for it, and a model of 7 billion weights on paper.
+
+It needs the `hub` extra, and downloads the model (350 MB) from Hugging Face.
+"""
+
+import importlib.util
+import resource
+import time
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import replicate
+from benchmarks import fresh
+from benchmarks.report import Bench, resident_megabytes
+
+PRESET = "hf://distilbert/distilgpt2"
+LENGTH, ROWS, STEPS, TOKENS = 32, 4, 4, 64
+TEXTS = [
+    f"{n} is a number, and the number that follows it is {n + 1}." for n in range(ROWS * STEPS)
+]
+PROMPTS = ["A class is", "The import statement"]
+# These are the sizes of Llama 2 7B.
+LLAMA = {"num_layers": 32, "num_query_heads": 32, "num_key_value_heads": 32, "hidden_dim": 4096}
+
+
+def distilgpt2(**options: Any) -> keras.Model:
+    import keras_hub
+
+    keras.utils.set_random_seed(0)
+    model = keras_hub.models.GPT2CausalLM.from_preset(PRESET, dropout=0.0, **options)
+    model.preprocessor.sequence_length = LENGTH
+    return model
+
+
+def adapted() -> keras.Model:
+    model = distilgpt2()
+    model.backbone.enable_lora(4)
+    return model
+
+
+def follow(devices: list[str], options: dict[str, Any] | None) -> list[Any]:
+    """Each step's loss, the text, and the fullest GPU's peak. With no options, on the CPU alone."""
+    with tf.device("CPU:0"):
+        model = (
+            replicate.to_multi_gpu(adapted, devices=devices, **options) if options else adapted()
+        )
+        jit_compile = "auto" if options else False
+        model.compile(keras.optimizers.Adam(1e-3), sampler="greedy", jit_compile=jit_compile)
+        losses = []
+        note = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda _, logs: losses.append(logs["loss"])
+        )
+        model.fit(TEXTS, batch_size=ROWS, shuffle=False, verbose=0, callbacks=[note])
+        texts = model.generate(PROMPTS, max_length=LENGTH)
+    peak = max(tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in devices)
+    return [losses, texts, peak / 2**20]
+
+
+def token_rates(devices: list[str]) -> list[float]:
+    """Tokens a second for plain Keras on one GPU, and for two stages. They take turns."""
+    models = [distilgpt2(), replicate.to_multi_gpu(distilgpt2, devices=devices[:2], stages=2)]
+    given = np.arange(TOKENS)[None] < 4
+    prompt, times = {"token_ids": 262 * given, "padding_mask": given}, []
+    for model in models:
+        model.preprocessor = None
+        model.compile(sampler="greedy")
+    for model in models * 4:
+        start = time.perf_counter()
+        model.generate(prompt, stop_token_ids=None)
+        times.append(time.perf_counter() - start)
+    return list((TOKENS - 4) / np.median(np.reshape(times, (4, 2))[1:], 0))
+
+
+def loading(devices: list[str]) -> list[float]:
+    """The host's peak while the preset loads, and what it holds afterwards, ÷ the weights."""
+    importlib.import_module("keras_hub").models.GPT2Backbone(8, 1, 1, 8, 8)
+    before = resident_megabytes()
+    model = replicate.to_multi_gpu(distilgpt2, devices=devices)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    size = 4 * model.count_params() / 2**20
+    return [(peak - before) / size, (resident_megabytes() - before) / size]
+
+
+def peaks_on_paper(devices: list[str], dtype: str, lengths: list[int]) -> list[float]:
+    """The fuller GPU's peak in GB, for each length of sequence."""
+    import keras_hub
+
+    def model_fn() -> keras.Model:
+        backbone = keras_hub.models.LlamaBackbone(
+            32000, intermediate_dim=11008, dtype=dtype, **LLAMA
+        )
+        backbone.enable_lora(8)
+        return keras_hub.models.LlamaCausalLM(backbone, preprocessor=None)
+
+    with keras.StatelessScope(initialize_variables=False):
+        options = {"stages": 2, "micro_batches": 8, "weights_device": "spread"}
+        model, found = replicate.to_multi_gpu(model_fn, devices=devices, **options), []
+        for length in lengths:
+            ids = np.ones((8, length), "int32")
+            sizes = replicate.estimate_memory(model, {"token_ids": ids, "padding_mask": ids}, ids)
+            found.append(max(map(sizes.__getitem__, devices)) / 2**30)
+    return found
+
+
+def run(bench: Bench) -> None:
+    if not importlib.util.find_spec("keras_hub"):
+        return bench.say("This suite needs the `hub` extra.")
+    staged = {"stages": 4, "micro_batches": ROWS, "weights_device": "spread"}
+    with fresh.emulating(4, FAKEGPU_MEMORY_MB="128") as devices:
+        want, text, _ = fresh.call(follow, devices, None)
+        rows = []
+        for options in staged, {"recompute": True}:
+            losses, own, peak = fresh.call(follow, devices, options)
+            rows.append(
+                [options, f"{np.abs(np.subtract(want, losses)).max():.0e}", own == text, peak]
+            )
+    bench.say("DistilGPT2 with LoRA on four GPUs of 128 MB, against the CPU alone.")
+    bench.table(["Options", "Largest difference in a loss", "The same text", "Peak, MB"], rows)
+    with fresh.emulating(2) as devices:
+        one, two = fresh.call(token_rates, devices)
+        bench.say(
+            f"Tokens a second: {one:.1f} on one GPU, {two:.1f} on two stages ({two / one:.0%})."
+        )
+        peak, held = fresh.call(loading, devices)
+        bench.say(
+            f"The host's memory ÷ the weights: {peak:.2f} while loading, {held:.2f} afterwards."
+        )
+        lengths, types = [256, 512, 768, 1024], ("float16", "int8_from_float16")
+        rows = [[own, *fresh.call(peaks_on_paper, devices, own, lengths)] for own in types]
+    bench.say("An estimate of the peak in GB, for Llama 2 7B with LoRA in two stages, by length.")
+    bench.table(["", *lengths], rows)
