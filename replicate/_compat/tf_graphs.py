@@ -118,11 +118,19 @@ def append_to_error(error: BaseException, text: str) -> None:
 @contextlib.contextmanager
 def rewriting_ops(rewrite: Callable[..., Any]) -> Iterator[None]:
     """Let `rewrite(type, inputs, attrs, outputs, ...)` replace new ops' outputs on this thread."""
-    op_callbacks.add_op_callback(rewrite)
+
+    def passing_on(
+        kind: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Any:
+        made = rewrite(kind, inputs, attrs, outputs, op_name=op_name, graph=graph)
+        # TensorFlow hands each callback what the one before it returned, even if that is None.
+        return list(outputs) if made is None and graph is not None else made
+
+    op_callbacks.add_op_callback(passing_on)
     try:
         yield
     finally:
-        op_callbacks.remove_op_callback(rewrite)
+        op_callbacks.remove_op_callback(passing_on)
 
 
 def python_function(op: tf.Operation) -> Callable[..., Any]:

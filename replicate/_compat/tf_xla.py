@@ -16,7 +16,7 @@ def dynamic_slices() -> Scope:
     """
 
     def rewrite(kind: str | bytes, inputs: Any, attributes: Any, outputs: Any, **_: Any) -> Any:
-        if tf.compat.as_str(kind) != "Slice" or not outputs or tf.executing_eagerly():
+        if tf.compat.as_str(kind) != "Slice" or tf.executing_eagerly():
             return None
         if not outputs[0].shape.is_fully_defined() or tf.get_static_value(inputs[1]) is not None:
             return None

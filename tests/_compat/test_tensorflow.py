@@ -408,7 +408,7 @@ def test_the_ops_of_called_functions_are_listed():
 def test_a_slice_can_take_its_start_at_run_time():
     @tf.function
     def sliced(start):
-        with tf_xla.dynamic_slices():
+        with tf_graphs.rewriting_ops(lambda *_, **__: None), tf_xla.dynamic_slices():
             return tf.slice(tf.range(5.0), [start], [2])
 
     graph = sliced.get_concrete_function(tf.constant(0)).graph
