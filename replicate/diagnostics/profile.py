@@ -62,6 +62,7 @@ def profile(
         stack.callback(trials.python_state(parallel.template).restore)
         if parallel._must_choose():
             parallel._choose(batch, spec)
+            parallel.train_function = None  # It may have been traced under other settings.
         gpus = [device for device in tf_devices.memory_limits() if device in engine.layout.devices]
         trial = stack.enter_context(trials.Trial(parallel, batch, spec, engine.process_group))
         whole = trial.seconds(

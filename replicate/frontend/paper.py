@@ -15,6 +15,7 @@ from replicate.runtime import update
 from replicate.runtime.batch_run import Lowered
 from replicate.runtime.engine import Engine, OtherDevices
 from replicate.runtime.estimate import Estimate
+from replicate.runtime.local_rows import LocalRows
 from replicate.runtime.options import Captured, Options, Request
 from replicate.tracing import trace
 from replicate.tracing.tensors import Nest
@@ -65,6 +66,8 @@ class Workload:
 
 def specs_of(data: Nest) -> Nest:
     """Return the specs of a batch. Keras passes an input that is absent as an empty Optional."""
+    if isinstance(data, tuple) and data and isinstance(data[0], LocalRows):
+        data = data[0].specs(), *data[1:]
 
     def spec(leaf: Nest) -> Nest:
         if isinstance(leaf, np.ndarray):

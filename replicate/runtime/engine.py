@@ -240,13 +240,14 @@ class Engine:
         rows = inputs.rows if isinstance(inputs.rows, int) else None
         flags = tuple(layer.trainable for layer in keras_graphs.layers_in(model))
         mode = repr(keras_calls.call_arguments()), keras_calls.autocast_dtype(), flags
-        asked = (
+        asked: tuple[Hashable, ...] = (
             penalties,
             request.jit_compile,
             request.differentiated,
             request.is_fixed is None,
             request.is_undivided,
         )
+        asked += request.outputs_only, request.own_rows_only
         where = request.results_on, self.layout, self.policy
         key = inputs.key, rows, id(model), mode, asked, where
         if not (captured := self._captured_before(key, request)):
@@ -347,23 +348,24 @@ class Engine:
         return planner, traced
 
     def _stream_weights_if_needed(self, traced: trace.Trace, request: Request) -> None:
-        """Turn `recompute` on if one layer is too wide for a GPU. "auto" does so for any model."""
+        """Turn `recompute` on if one layer is too wide for a GPU.
+
+        Generation, and inference under "auto", do so for any model that is too large.
+        """
         total, widest = capacity.bytes_on_devices(traced, request.differentiated)
-        is_free = self.asked.auto and not request.differentiated
-        needed = total if is_free else widest
-        if (
-            needed > capacity.FULL * self.capacity.total
-            and self.layout.stages == 1
-            and not self.options.recompute
-        ):
-            self.options = dataclasses.replace(self.options, recompute=True)
-            self.policy = self.policy._replace(reshard_after_forward=True)
-            if not (self._is_on_paper or self.asked.auto):
-                self.notices.warn(
-                    f"A layer of '{self.template.name}' needs {units.size(widest)}, and a GPU has "
-                    f"{units.size(self.capacity.total)}. So it runs with `recompute=True`, a block "
-                    "at a time. The result is the same. Pass that argument to silence this."
-                )
+        is_free = request.is_undivided or (self.asked.auto and not request.differentiated)
+        needed, limit = total if is_free else widest, self.capacity.total
+        if needed <= capacity.FULL * limit or self.layout.stages > 1 or self.options.recompute:
+            return
+        self.options = dataclasses.replace(self.options, recompute=True)
+        self.policy = self.policy._replace(reshard_after_forward=True)
+        if not (self._is_on_paper or self.asked.auto):
+            self.notices.warn(
+                f"{'The model' if is_free else 'A layer of'} '{self.template.name}' needs "
+                f"{units.size(needed)}, and a GPU has {units.size(limit)}. So it runs with "
+                "`recompute=True`, a block at a time. The result is the same. Pass that "
+                "argument to silence this."
+            )
 
     def _traffic(self, traced: trace.Trace, request: Request) -> WeightTraffic:
         variables, policy = traced.variables, self.policy
