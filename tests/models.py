@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+from replicate._compat import keras_loops
 from tests import parts, recipes
 from tests.parts import ROWS, SEQUENCES, X, Y, around, floats, ints, mlp, padded, stack
 
@@ -216,7 +217,12 @@ CASES = {
     "vae": Case(recipes.Vae),
     "distilled": Case(recipes.Distilled),
     "triplets": Case(recipes.Triplets),
-    "perceptual": Case(mlp, settings=lambda: {"loss": recipes.Perceptual()}, notices=("The loss",)),
+    # Older versions of Keras trace with the rows open, so nothing says that the targets have any.
+    "perceptual": Case(
+        mlp,
+        settings=lambda: {"loss": recipes.Perceptual()},
+        notices=() if keras_loops.TAKES_BATCHES_IN_PYTHON else ("The loss",),
+    ),
     "own_fit": Case(recipes.preprocessing),
     "ctc": Case(recipes.speech, floats(5, 4), notices=("Layer 'ctc'",)),
     "own_loss": Case(own_loss),

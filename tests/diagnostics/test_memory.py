@@ -63,8 +63,9 @@ def test_a_model_whose_weights_were_never_made_can_be_estimated():
         return stack((2**15,), *(layers.Dense(2**15, use_bias=False) for _ in range(16)))
 
     with keras.StatelessScope(initialize_variables=False):
-        sizes = replicate.estimate_memory(parallelize(huge, 2), np.ones((2, 2**15)))
+        model = huge()
     keras.utils.clear_session()
+    sizes = replicate.estimate_memory(parallelize(model, 2), np.ones((2, 2**15)))
     assert sizes[HOST] > 3 * 2**36
 
 

@@ -26,6 +26,12 @@ def drawing():
     return stack((6,), layers.Dense(8), noise, layers.Dense(1))
 
 
+def counting():
+    steps, generator = tf.Variable(0.0, trainable=False), tf.random.Generator.from_seed(1)
+    own = layers.Lambda(lambda x: x + steps.assign_add(1.0) + generator.normal(()), (8,))
+    return stack((6,), layers.Dense(8), own, layers.Dense(1))
+
+
 def clock(monkeypatch, spread, update, cpu):
     times = iter([spread, cpu] * 2)
 
@@ -56,8 +62,9 @@ def trained(build, place, **compiling):
         (noisy, (2, 0.5, 1), "CPU:0", "2.00 s spread, and 1.00 s on the CPU"),
         (noisy, (1, 0.01, 2), "spread", "1.00 s spread, and at least 990 ms on the CPU"),
         (drawing, (1, 0.5, 2), "spread", "1.00 s spread"),
+        (counting, (1, 0.5, 2), "spread", "1.00 s spread"),
     ],
-    ids=["spread", "cpu", "no_second_trial", "tf_random"],
+    ids=["spread", "cpu", "no_second_trial", "tf_random", "raw_variables"],
 )
 def test_it_trains_as_the_setting_that_it_chose(build, times, place, said, monkeypatch, capsys):
     clock(monkeypatch, *times)
