@@ -88,20 +88,19 @@ def peaks_on_paper(devices: list[str], dtype: str, lengths: list[int]) -> list[f
     """The fuller GPU's peak in GB, for each length of sequence."""
     import keras_hub
 
-    def model_fn() -> keras.Model:
+    with keras.StatelessScope(initialize_variables=False):
         backbone = keras_hub.models.LlamaBackbone(
             32000, intermediate_dim=11008, dtype=dtype, **LLAMA
         )
         backbone.enable_lora(8)
-        return keras_hub.models.LlamaCausalLM(backbone, preprocessor=None)
-
-    with keras.StatelessScope(initialize_variables=False):
-        options = {"stages": 2, "micro_batches": 8, "weights_device": "spread"}
-        model, found = replicate.to_multi_gpu(model_fn, devices=devices, **options), []
-        for length in lengths:
-            ids = np.ones((8, length), "int32")
-            sizes = replicate.estimate_memory(model, {"token_ids": ids, "padding_mask": ids}, ids)
-            found.append(max(map(sizes.__getitem__, devices)) / 2**30)
+    keras.utils.clear_session()
+    options = {"stages": 2, "micro_batches": 8, "weights_device": "spread"}
+    task, found = keras_hub.models.LlamaCausalLM(backbone, preprocessor=None), []
+    model = replicate.to_multi_gpu(task, devices=devices, **options)
+    for length in lengths:
+        ids = np.ones((8, length), "int32")
+        sizes = replicate.estimate_memory(model, {"token_ids": ids, "padding_mask": ids}, ids)
+        found.append(max(map(sizes.__getitem__, devices)) / 2**30)
     return found
 
 
