@@ -17,7 +17,7 @@ from replicate.parameters import optimizer_state, owners
 from replicate.runtime import table_update
 from replicate.runtime.device_functions import BesideInputs
 from replicate.runtime.traced_update import TracedUpdate
-from replicate.util.overrides import overridden
+from replicate.util.overrides import current, overridden
 
 _Spec = tuple[tf.TensorSpec, ...]  # of a gradient's term, or of a sparse one's values and indices
 
@@ -79,10 +79,25 @@ class OptimizerApply:
         return self.latest
 
     def build(self, variables: list[keras.Variable]) -> None:
-        """Build the optimizer at once, even in a trace, with each slot beside its weight."""
+        """Build the optimizer, with each slot beside its weight from the start."""
+
+        def on_owner(
+            add: Callable[..., keras.Variable], /, *args: object, **kwargs: object
+        ) -> keras.Variable:
+            with tf.init_scope():  # there Keras takes the weight's device
+                return add(*args, **kwargs)
+
         optimizer = self._optimizer
-        with tf.init_scope(), tf.device(self._host):  # There Keras takes each weight's device.
-            with keras.name_scope(optimizer.name, caller=optimizer):
+        with contextlib.ExitStack() as stack:
+            if not tf.executing_eagerly():
+                # Keras's step is traced again once it has made variables, so ops that `build`
+                # traces never run. Ours may be traced once, and must not run them at each step.
+                stack.enter_context(tf_graphs.new_graph("build").as_default())
+                stack.enter_context(keras_variables.created_at_once())
+            for own in optimizer_state.optimizers_in(optimizer):
+                add = functools.partial(on_owner, current(own, "add_variable_from_reference"))
+                stack.enter_context(overridden(own, add_variable_from_reference=add))
+            with tf.device(self._host), keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)
         optimizer.built = True
         optimizer_state.place_optimizers(self._host, [optimizer])
