@@ -103,9 +103,16 @@ class Footprint:
             yield self._result(slot, action.reads[i], is_view)
 
     def _is_view(self, op: tf.Operation) -> bool:
-        """A product reads a transposed matrix in place, and blocks of rows share its memory."""
+        """Tell whether the op's result shares its input's memory.
+
+        A product reads a transposed matrix in place. A sum or a transpose may have nothing to do.
+        """
+        if op.type == "Sum":
+            return self._shapes.of(op.inputs[0].name) == self._shapes.of(op.outputs[0].name)
         if op.type == "Transpose":
-            return all("MatMul" in reader.type for reader in op.outputs[0].consumers())
+            order = tf.get_static_value(op.inputs[1])
+            is_idle = order is not None and list(order) == sorted(order)
+            return is_idle or all("MatMul" in each.type for each in op.outputs[0].consumers())
         block = op.outputs and self._program.trace.recorder.blocks.found.get(op.outputs[0].name)
         return op.type in _VIEWS or bool(block and not block.axis)
 

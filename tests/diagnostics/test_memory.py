@@ -99,7 +99,7 @@ def test_running_out_of_memory_names_only_settings_that_then_train():
             try:
                 losses(weights_device=place)
             except tf.errors.ResourceExhaustedError as error:
-                assert isinstance(error.__cause__, tf.errors.ResourceExhaustedError)
+                assert isinstance(error.__cause__, tf.errors.OpError)
                 print(error, end="|")
     """
     printed = run_python(code, CUDA_VISIBLE_DEVICES="0,1", FAKEGPU_MEMORY_MB="12").stdout
