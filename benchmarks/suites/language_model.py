@@ -15,6 +15,7 @@ import tensorflow as tf
 import replicate
 from benchmarks import fresh
 from benchmarks.report import Bench, resident_megabytes
+from replicate._compat import keras_graphs
 
 PRESET = "hf://distilbert/distilgpt2"
 LENGTH, ROWS, STEPS, TOKENS = 32, 4, 4, 64
@@ -26,11 +27,14 @@ PROMPTS = ["A class is", "The import statement"]
 LLAMA = {"num_layers": 32, "num_query_heads": 32, "num_key_value_heads": 32, "hidden_dim": 4096}
 
 
-def distilgpt2(**options: Any) -> keras.Model:
+def distilgpt2() -> keras.Model:
     import keras_hub
 
     keras.utils.set_random_seed(0)
-    model = keras_hub.models.GPT2CausalLM.from_preset(PRESET, dropout=0.0, **options)
+    model = keras_hub.models.GPT2CausalLM.from_preset(PRESET)
+    for layer in keras_graphs.layers_in(model):
+        if isinstance(layer, keras.layers.Dropout):
+            layer.rate = 0.0  # Each GPU would draw its own masks.
     model.preprocessor.sequence_length = LENGTH
     return model
 
