@@ -139,11 +139,11 @@ class Steps:
             x, own_rows = local_rows.in_place(self._engine.slices(local_rows.rows))
             data, request.local_rows = (x, *data[1:]), (local_rows.rows, own_rows)
         with contextlib.ExitStack() as stack:
+            optimizers = optimizers_of(template) if name == "train_step" else []
+            for optimizer in optimizers:
+                stack.enter_context(self._updating(optimizer, request.omit))
             if self._drive(name) and self.is_keras_alone(name):
-                stack.enter_context(keras_variables.created_at_once())
-            if name == "train_step":
-                for optimizer in optimizers_of(template):
-                    stack.enter_context(self._updating(optimizer, request.omit))
+                self._trace_only_once(optimizers, stack)
             with routing.of_template(self._engine, request):
                 run = self._with_loss(name, data, request)
                 if isinstance(run, BatchRun):
@@ -198,6 +198,22 @@ class Steps:
             return nothing
 
         tf_functions.fed_at_each_call(before_run, tf.TensorSpec((), tf.int32))
+
+    @tf.autograph.experimental.do_not_convert
+    def _trace_only_once(
+        self, optimizers: list[keras.Optimizer], stack: contextlib.ExitStack
+    ) -> None:
+        """Spare the second trace that follows one which makes variables, if the two would be alike.
+
+        They are once the optimizer is built. Until then, loss scaling reads a constant.
+        """
+        template, updates = self._template, [current(own, "apply") for own in optimizers]
+        is_built = all(layer.built for layer in keras_graphs.layers_in(template))
+        if is_built and all(isinstance(update, OptimizerApply) for update in updates):
+            stack.enter_context(keras_variables.created_at_once())
+            for optimizer in optimizers if template.trainable_weights else []:
+                if not optimizer.built:
+                    self._updates[id(optimizer)].build(template.trainable_weights)
 
     @tf.autograph.experimental.do_not_convert
     def _request(self, name: str) -> Request:

@@ -93,7 +93,6 @@ class OptimizerApply:
                 # Keras's step is traced again once it has made variables, so ops that `build`
                 # traces never run. Ours may be traced once, and must not run them at each step.
                 stack.enter_context(tf_graphs.new_graph("build").as_default())
-                stack.enter_context(keras_variables.created_at_once())
             for own in optimizer_state.optimizers_in(optimizer):
                 add = functools.partial(on_owner, current(own, "add_variable_from_reference"))
                 stack.enter_context(overridden(own, add_variable_from_reference=add))

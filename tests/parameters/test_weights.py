@@ -182,6 +182,23 @@ def test_a_step_is_skipped_when_only_the_whole_batchs_gradient_overflows(place):
     assert list(map(scales, pair(build, 4, **place))) == [[2.0**14, 2.0**13, 2.0**13]] * 2
 
 
+@pytest.mark.parametrize("has_own_code", [False, True])
+@pytest.mark.parametrize(
+    "name", sorted({"LossScaleOptimizer", "ScheduleFreeAdamW"} & {*OPTIMIZERS})
+)
+def test_an_optimizer_that_acts_otherwise_while_unbuilt_when_all_else_is_built(name, has_own_code):
+    def build():
+        return stack((WIDTH,), layers.Dense(WIDTH, (lambda x: x) if has_own_code else None))
+
+    def results(model):
+        scaled = optimizers.LossScaleOptimizer(optimizers.SGD(0.1), 4.0, dynamic_growth_steps=1)
+        model.compile(scaled if name == "LossScaleOptimizer" else OPTIMIZERS[name](), "mse")
+        model.test_on_batch(X, X)
+        return [model.train_on_batch(X, X) for _ in range(3)], model.get_weights()
+
+    assert_close(*map(results, pair(build, 2)), 2e-4)
+
+
 def test_spread_weights_have_their_slots_beside_them_and_resume_anywhere(tmp_path):
     def build():
         body = layers.Embedding(9, WIDTH), *deep(4).layers
@@ -197,8 +214,7 @@ def test_spread_weights_have_their_slots_beside_them_and_resume_anywhere(tmp_pat
         pickle.loads(pickle.dumps(parallel)),
     ]
     for model in parallel, copies[-1]:
-        table, *others = model.weights
-        assert devices_of([table]) == {"CPU:0"} and devices_of(others[::2]) == set(DEVICES[:4])
+        assert devices_of(model.weights) == set(DEVICES[:4])
         for weight, slot in zip(model.weights, model.optimizer._momentums, strict=True):
             assert weight.value.device == slot.value.device
     assert replicate.verify(parallel, x, Y).ok
