@@ -71,7 +71,8 @@ class Graph:
         name = f"n{len(self.places)}.{id(inputs)}.{len(self.nodes)}"
         self.nodes.append(Node(name, inputs, [Value(name, sliced)], group, move))
         if place:
-            self.places[self.nodes[-1]] = place
+            site, stage, section = (*place, 0)[:3]
+            self.places[self.nodes[-1]] = site, stage, section, ""
         return self.nodes[-1].outputs[0]
 
     def move(self, way, value):
