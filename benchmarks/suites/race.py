@@ -20,10 +20,12 @@ from replicate.plan.cost import PCIE
 from tests import fakegpu
 
 PLACES = {"CPU": "CPU:0", "Spread": "spread"}
+AUTO = "Auto, XLA"
 # Mirrored cannot use XLA.
 ENTRANTS = {
     "Mirrored, no XLA": (peers.mirrored, False, {}),
     **{f"{n}, XLA": (peers.ours, True, {"weights_device": p}) for n, p in PLACES.items()},
+    AUTO: (peers.ours, True, {"weights_device": "auto"}),
     **{f"{n}, no XLA": (peers.ours, False, {"weights_device": p}) for n, p in PLACES.items()},
 }
 METHODS = {"fit": 4, "predict": 6}  # steps in a turn
@@ -63,6 +65,8 @@ def emulated(devices: list[str], names: list[str], stem: Path) -> tuple[Gains, l
         for size, (machine, gpus) in itertools.product(stand_in.sizes, MACHINES.items()):
             race, count = f"{name}, {machine.name}, {size}", min(gpus, len(devices))
             (scaled, matmul), rows = stand_in.become(machine, size), stand_in.rows(size)
+            # It chooses once, so each machine needs a new model.
+            made(count)[AUTO] = entrants(stand_in.build, devices[:count], loss="mse")[AUTO]
             for method, steps in METHODS.items():
                 seconds = {}
                 for entrant, model in made(count).items():
