@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_tapes
@@ -21,6 +23,8 @@ from replicate.runtime.update import take_over_optimizers
 from replicate.tracing.tensors import tensors_in
 from replicate.util import devices
 from replicate.util.devices import check_no_strategy
+
+T = TypeVar("T")
 
 
 class ParallelModel(ParallelTrainer):
@@ -106,9 +110,19 @@ class ParallelModel(ParallelTrainer):
                 if isinstance(layer, keras.layers.RNN):
                     layer.reset_state()
 
-    def quantize(self, *args: Any, **kwargs: Any) -> Any:
+    def get_weights(self) -> list[np.ndarray]:
+        return self._on_host(self.template.get_weights)
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        self._on_host(self.template.set_weights, weights)
+
+    def _on_host(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call it off the default device. Each weight would pass through that, and may not fit."""
         with tf.device(self._engine.layout.host):
-            result = self.template.quantize(*args, **kwargs)
+            return method(*args, **kwargs)
+
+    def quantize(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._on_host(self.template.quantize, *args, **kwargs)
         self.jit_compile = self._jit_request  # the steps have traced the old variables
         return result
 
@@ -123,15 +137,15 @@ class ParallelModel(ParallelTrainer):
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         """Save the template. A crash or a full disk leaves the earlier file whole."""
-        self._save(lambda to: self.template.save(to, True, *args, **kwargs), filepath, overwrite)
+        save = functools.partial(self._on_host, self.template.save)
+        self._save(lambda to: save(to, True, *args, **kwargs), filepath, overwrite)
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
     ) -> None:
         """Save the template's weights, as safely as `save`."""
-        self._save(
-            lambda to: self.template.save_weights(to, True, *args, **kwargs), filepath, overwrite
-        )
+        save = functools.partial(self._on_host, self.template.save_weights)
+        self._save(lambda to: save(to, True, *args, **kwargs), filepath, overwrite)
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Export the template for serving."""

@@ -44,7 +44,8 @@ class SavedState:
         stores = {id(keras_variables.storage(variable)) for variable in variables}
         for variable in [*variables, *(v for v in others if id(v) not in stores)]:
             if id(variable) not in self._values:
-                self._values[id(variable)] = variable, _store(variable).numpy()
+                with tf.device(_store(variable).device):
+                    self._values[id(variable)] = variable, _store(variable).numpy()
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -125,9 +125,9 @@ def test_a_weight_that_cannot_be_cut_is_refused_before_the_step():
 
 @pytest.mark.slow
 @needs_emulation
-def test_frozen_weights_that_fill_two_thirds_of_the_gpus_train_in_stages():
+def test_frozen_weights_that_fill_two_thirds_of_the_gpus_train_in_stages(tmp_path):
     code = """
-        import keras, numpy as np, replicate
+        import sys, keras, numpy as np, replicate
         from tests import fakegpu
 
         def model_fn():  # 32 MB, of which the head is a half
@@ -142,8 +142,12 @@ def test_frozen_weights_that_fill_two_thirds_of_the_gpus_train_in_stages():
             batch = np.ones((2, 4)), np.ones((2, 8192))
             assert model.train_on_batch(*batch) > model.train_on_batch(*batch)
             print(sum(fakegpu.watch(lambda: model.train_on_batch(*batch))[0].values()))
+            model.set_weights(model.get_weights())
+            model.save(f"{sys.argv[1]}/model.keras")
             del model
             keras.utils.clear_session()
     """
-    printed = run_python(code, CUDA_VISIBLE_DEVICES="0,1,2,3", FAKEGPU_MEMORY_MB="12").stdout
+    printed = run_python(
+        code, tmp_path, CUDA_VISIBLE_DEVICES="0,1,2,3", FAKEGPU_MEMORY_MB="12"
+    ).stdout
     assert [int(size) < 2**19 for size in printed.split()] == [True, True]
