@@ -31,7 +31,9 @@ def flat_parameters(
             parameter.elements * item_size(parameter.wire) % _ALIGNMENT
         )
         owner = by_owner and owners[parameter.weight]
-        kinds[parameter.dtype, parameter.wire, parameter.fixed, is_odd, owner].append(i)
+        # A cached block is alone, so that plans with other sections find the same copy of it.
+        alone = parameter.fixed and parameter.block
+        kinds[parameter.dtype, parameter.wire, parameter.fixed, is_odd, owner, alone].append(i)
     for members in kinds.values():
         # In the devices' order, a shard tends to be on its owner already.
         members.sort(key=lambda i: order.get(owners[parameters[i].weight], -1))
