@@ -3,8 +3,8 @@
 It needs the `hub` extra, and downloads the model (350 MB) from Hugging Face.
 """
 
+import gc
 import importlib.util
-import resource
 import time
 from typing import Any
 
@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 import replicate
-from benchmarks import fresh
-from benchmarks.report import Bench, resident_megabytes
+from benchmarks import fresh, private_memory
+from benchmarks.report import Bench
 from replicate._compat import keras_graphs
 
 PRESET = "hf://distilbert/distilgpt2"
@@ -78,14 +78,13 @@ def token_rates(devices: list[str]) -> list[float]:
     return list((TOKENS - 4) / np.median(np.reshape(times, (4, 2))[1:], 0))
 
 
-def loading(devices: list[str]) -> list[float]:
+def loading(devices: list[str], is_plain: bool) -> list[float]:
     """The host's peak while the preset loads, and what it holds afterwards, ÷ the weights."""
     importlib.import_module("keras_hub").models.GPT2Backbone(8, 1, 1, 8, 8)
-    before = resident_megabytes()
-    model = replicate.to_multi_gpu(distilgpt2, devices=devices)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    size = 4 * model.count_params() / 2**20
-    return [(peak - before) / size, (resident_megabytes() - before) / size]
+    with private_memory.watched() as seen, tf.device("CPU:0"):
+        model = distilgpt2() if is_plain else replicate.to_multi_gpu(distilgpt2, devices=devices)
+        gc.collect()
+    return [(own - seen.first) / (4 * model.count_params()) for own in (seen.peak, seen.last)]
 
 
 def peaks_on_paper(devices: list[str], dtype: str, lengths: list[int]) -> list[float]:
@@ -127,10 +126,10 @@ def run(bench: Bench) -> None:
         bench.say(
             f"Tokens a second: {one:.1f} on one GPU, {two:.1f} on two stages ({two / one:.0%})."
         )
-        peak, held = fresh.call(loading, devices)
-        bench.say(
-            f"The host's memory ÷ the weights: {peak:.2f} while loading, {held:.2f} afterwards."
-        )
+        bench.say("The host's memory ÷ the weights, without the pages of mapped files.")
+        loaders = {"Plain KerasHub": True, "replicate": False}
+        rows = [[name, *fresh.call(loading, devices, own)] for name, own in loaders.items()]
+        bench.table(["", "While loading", "Afterwards"], rows)
         lengths, types = [256, 512, 768, 1024], ("float16", "int8_from_float16")
         rows = [[own, *fresh.call(peaks_on_paper, devices, own, lengths)] for own in types]
     bench.say("An estimate of the peak in GB, for Llama 2 7B with LoRA in two stages, by length.")
