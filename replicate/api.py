@@ -12,6 +12,7 @@ from replicate.cluster.model import ClusterModel
 from replicate.frontend import out_of_memory
 from replicate.ir.layout import Layout
 from replicate.model import ParallelModel
+from replicate.parameters import deferred
 from replicate.runtime.options import Options
 from replicate.runtime.process_group import ProcessGroup
 from replicate.util import devices as device_lookup
@@ -148,7 +149,8 @@ def _template_from(model: Any, batch_size: int | None) -> keras.Model:
                 "The model function takes a `batch_size`, and none was given. Pass the size of "
                 "the whole batch, as in `to_multi_gpu(model_fn, batch_size=256)`."
             )
-        model = model(batch_size=batch_size) if parameter and batch_size else model()
+        with deferred.initial_values():
+            model = model(batch_size=batch_size) if parameter and batch_size else model()
         if not isinstance(model, keras.Model):
             raise TypeError(
                 f"{expected} Received: a function that returned {model!r}. End it with "

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -16,6 +17,8 @@ from tensorflow.python.ops.resource_variable_ops import (
 )
 
 from replicate.util.overrides import Scope, overridden
+
+_KERAS_DRAW = "Variable._initialize_with_initializer.<locals>.<lambda>"
 
 
 def storage(variable: keras.Variable) -> tf.Variable:
@@ -71,6 +74,42 @@ def _with_listener(listener: Callable[[], None]) -> type:
     return type(ResourceVariable)(
         "ResourceVariable", (ResourceVariable,), {"_handle": property(handle)}
     )
+
+
+def initialized_by(initial_value: object) -> tuple[keras.Variable | None, Any]:
+    """Return the weight and its initializer, if Keras passed this value to `tf.Variable`."""
+    if getattr(initial_value, "__qualname__", "") != _KERAS_DRAW:
+        return None, None
+    names = inspect.getclosurevars(cast(Callable[[], tf.Tensor], initial_value)).nonlocals
+    return names["self"], names["initializer"]
+
+
+def fill_at_first_use(variable: tf.Variable, value: Callable[[], tf.Tensor]) -> None:
+    """Assign that value when anything asks for the handle, unless it is to assign another."""
+    if type(variable) is ResourceVariable:
+        variable._pending_value, variable.__class__ = value, _Unfilled
+    else:
+        variable.assign(value())
+
+
+class _Unfilled(ResourceVariable):
+    @property
+    def _handle(self) -> tf.Tensor:
+        value = self._cancel()
+        with tf.init_scope(), tf.device(self.device):
+            self.assign(value(), read_value=False)
+        return self._handle
+
+    def assign(self, value: Any, *args: Any, **options: Any) -> Any:
+        is_whole = tf.is_tensor(value) and (value.shape, value.dtype) == (self.shape, self.dtype)
+        if is_whole and tf.executing_eagerly() and value is not self:
+            self._cancel()
+        return ResourceVariable.assign(self, value, *args, **options)
+
+    def _cancel(self) -> Callable[[], tf.Tensor]:
+        value, self.__class__ = self._pending_value, ResourceVariable
+        del self._pending_value
+        return value
 
 
 def is_seed(variable: keras.Variable) -> bool:

@@ -417,3 +417,23 @@ def test_an_optimizer_can_update_some_rows_in_other_storage():
     with keras_variables.stored_in(pairs):
         optimizer.update_step(tf.ones((1, 2)), pairs[0][1], 1.0)
     assert pairs[0][1].numpy().tolist() == [[0.5, 0.5]] and table.numpy().min() == 1
+
+
+def test_a_new_variables_initializer_can_be_found():
+    found, ones = [], keras.initializers.Ones()
+
+    def create(usual, **options):
+        found.append(keras_variables.initialized_by(options["initial_value"]))
+        return usual(**options)
+
+    with tf.variable_creator_scope(create):
+        variable, _ = keras.Variable(ones, (2,)), tf.Variable(lambda: 1.0)
+    assert found[0][0] is variable and found[0][1] is ones and found[1] == (None, None)
+
+
+def test_a_variable_can_be_filled_at_its_first_use():
+    read, assigned = tf.Variable(0.0), tf.Variable(0.0)
+    keras_variables.fill_at_first_use(read, lambda: 2.0)
+    keras_variables.fill_at_first_use(assigned, pytest.fail)
+    assigned.assign(tf.constant(3.0))
+    assert read * assigned == 6 and type(read) is type(assigned) is type(tf.Variable(0.0))
