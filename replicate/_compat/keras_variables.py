@@ -31,11 +31,11 @@ def stored_dtype(variable: keras.Variable) -> str:
     return variable._dtype
 
 
-def move(variable: keras.Variable) -> None:
-    """Give a Keras variable new storage on the current device."""
+def copy_of(variable: keras.Variable) -> tf.Variable:
+    """Make new storage for a Keras variable on the current device, with the same value."""
     old = variable._value
     # Not through `tf.Variable`, which a `tf.function` forbids after its first trace.
-    variable._value = ResourceVariable(
+    new = ResourceVariable(
         old.read_value(),
         trainable=old.trainable,
         name=variable.name,
@@ -43,7 +43,13 @@ def move(variable: keras.Variable) -> None:
         aggregation=old.aggregation,
     )
     # Optimizers know a variable by this id.
-    variable._value._unique_id = old._unique_id
+    new._unique_id = old._unique_id
+    return new
+
+
+def move(variable: keras.Variable) -> None:
+    """Give a Keras variable new storage on the current device."""
+    variable._value = copy_of(variable)
 
 
 def new_store(dtype: str) -> tf.Variable:
@@ -134,16 +140,6 @@ def note_access(variable: keras.Variable) -> None:
 def handle_in(graph: tf.Graph, variable: keras.Variable) -> tf.Tensor | None:
     """Return the placeholder by which a function's graph has reached the variable, if it has."""
     return graph.function_captures.by_val_internal.get(id(variable._value.handle))
-
-
-@contextlib.contextmanager
-def on_scratch_copies(variables: Iterable[keras.Variable]) -> Iterator[None]:
-    """Give the variables copies on the current device for a while, and then their own storage."""
-    with contextlib.ExitStack() as stack:
-        for variable in variables:
-            stack.callback(setattr, variable, "_value", variable._value)
-            move(variable)
-        yield
 
 
 def created_at_once() -> Scope:

@@ -141,7 +141,8 @@ def _on_one_gpu(parallel: ParallelModel, batch: Nest) -> float | str:
     compiled = compiled and all(map(xla_support.supports_xla, layers))
     step = tf.function(template.train_step, jit_compile=compiled, autograph=False)
     try:
-        with tf.device(device), keras_variables.on_scratch_copies(variables):
+        copies = ((variable, keras_variables.copy_of(variable)) for variable in variables)
+        with tf.device(device), keras_variables.stored_in(copies):
             share = tf.nest.map_structure(lambda part: _first_rows(part, rows, own), batch)
             step(share)
             return trials.quickest(lambda: step(share), ProcessGroup()) * rows / own

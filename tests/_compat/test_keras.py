@@ -393,7 +393,7 @@ def test_a_variable_can_be_made_in_a_trace_that_is_not_repeated():
 
 def test_a_variable_can_work_on_a_copy():
     variable = keras.Variable(1.0)
-    with keras_variables.on_scratch_copies([variable]):
+    with keras_variables.stored_in([(variable, keras_variables.copy_of(variable))]):
         assert variable.assign_add(1.0) == 2
     assert variable.numpy() == 1
 
