@@ -173,7 +173,7 @@ class Propagator:
         may_cut = not on_host and not indexes and op.name not in self._once
         if op.type in ops.CONTAINERS or op.type == "IdentityN":
             strategy, shapes = containers.read(self, op, specs)
-            if strategy and may_cut:
+            if strategy and may_cut and (strategy.site or not self._follows_a_device(op)):
                 return strategy
             return self._whole(op, specs, shapes, on_host, doubtful=strategy is None)
         if op.type in ops.PYTHON and may_cut and role is not Role.SCORING:
@@ -234,7 +234,6 @@ class Propagator:
         strategy = OpStrategy(
             None, [WHOLE] * len(specs), [ShardingSpec(REPLICATE, s) for s in shapes]
         )
-        sources = [self.strategies.get(tensor.op.name) for tensor in op.inputs]
         from_data = any(tensor.name in self._data for tensor in op.inputs)
         draws = any(map(ops.is_draw, ops.within([op])))
         if on_host or self._unpacks(op, specs):
@@ -243,13 +242,18 @@ class Propagator:
             strategy.site, strategy.why = Site.DEVICE, op.type
         elif any(spec.placement is LOCAL for spec in specs) and not draws:
             return self._on_own_rows(op, specs) or strategy
-        elif op.name in self._once or any(v and v.site is Site.DEVICE for v in sources):
+        elif op.name in self._once or self._follows_a_device(op):
             strategy.site = Site.DEVICE
         elif draws or op.type in ops.PYTHON or ops.has_effect(op) or self._reads_table(op):
             strategy.site = Site.DEVICE if ops.is_heavy(op) else Site.HOST
             if self.depth and not draws:
                 strategy.site = None
         return strategy
+
+    def _follows_a_device(self, op: tf.Operation) -> bool:
+        """Tell whether it reads what one GPU made. If it were repeated, all that would travel."""
+        sources = (self.strategies.get(tensor.op.name) for tensor in op.inputs)
+        return any(source and source.site is Site.DEVICE for source in sources)
 
     def _reads_table(self, op: tf.Operation) -> bool:
         """Tell whether the op looks rows up in a table.
