@@ -111,7 +111,7 @@ def test_a_step_that_runs_python_is_not_repeated(capsys):
 
 def test_it_drops_what_would_not_fit_and_chooses_again_when_more_is_trained(monkeypatch, capsys):
     clock(monkeypatch, 2, 0.5, 1)
-    limits = dict.fromkeys(tf_devices.memory_limits(), 3 * 2**20)
+    limits = dict.fromkeys(tf_devices.memory_limits(), 5 * 2**19)
     monkeypatch.setattr(tf_devices, "memory_limits", lambda: limits)
     model = stack((6,), *(layers.Dense(256, trainable=False) for _ in range(9)), layers.Dense(1))
     parallel = parallelize(model, 2, weights_device="auto")
