@@ -110,7 +110,10 @@ class Footprint:
         if op.type == "Sum":
             return self._shapes.of(op.inputs[0].name) == self._shapes.of(op.outputs[0].name)
         if op.type == "Transpose":
-            order = tf.get_static_value(op.inputs[1])
+            axes = op.inputs[1]
+            if axes.op.type == "InvertPermutation":  # The gradient of an idle transpose is idle.
+                axes = axes.op.inputs[0]
+            order = tf.get_static_value(axes)
             is_idle = order is not None and list(order) == sorted(order)
             return is_idle or all("MatMul" in each.type for each in op.outputs[0].consumers())
         block = op.outputs and self._program.trace.recorder.blocks.found.get(op.outputs[0].name)
