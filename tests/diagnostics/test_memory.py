@@ -58,15 +58,17 @@ def test_the_host_holds_the_weights_their_gradients_and_the_optimizers_slots(opt
     assert copies - 1 < held / (4 * parallel.count_params()) < copies + 1.5
 
 
-def test_a_model_whose_weights_were_never_made_can_be_estimated():
-    def huge():  # 64 GB
-        return stack((2**15,), *(layers.Dense(2**15, use_bias=False) for _ in range(16)))
+@pytest.mark.parametrize(("dtype", "least"), [("float32", 3 * 2**36), ("int8_from_float32", 2**34)])
+def test_a_model_whose_weights_were_never_made_can_be_estimated(dtype, least):
+    def huge():  # 64 GB in float32
+        wide = (layers.Dense(2**15, use_bias=False, dtype=dtype) for _ in range(16))
+        return stack((2**15,), *wide, layers.Dense(1))
 
     with keras.StatelessScope(initialize_variables=False):
         model = huge()
     keras.utils.clear_session()
     sizes = replicate.estimate_memory(parallelize(model, 2), np.ones((2, 2**15)))
-    assert sizes[HOST] > 3 * 2**36
+    assert sizes[HOST] > least
 
 
 def test_what_cannot_be_estimated_is_refused():
