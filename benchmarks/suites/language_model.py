@@ -87,13 +87,23 @@ def loading(devices: list[str], is_plain: bool) -> list[float]:
     return [(own - seen.first) / (4 * model.count_params()) for own in (seen.peak, seen.last)]
 
 
+def policy_of(dtype: str) -> Any:
+    """Build int8 layers as a quantized preset does, since `quantize` would need values."""
+    if dtype != "int8":
+        return dtype
+    policies = keras.dtype_policies.DTypePolicyMap("bfloat16")  # Keras refuses int8 with float16.
+    quantized = keras.dtype_policies.get("int8_from_bfloat16")
+    policies[".*(embedding|query|key|value|output|dense)"] = quantized
+    return policies
+
+
 def peaks_on_paper(devices: list[str], dtype: str, lengths: list[int]) -> list[float]:
     """The fuller GPU's peak in GB, for each length of sequence."""
     import keras_hub
 
     with keras.StatelessScope(initialize_variables=False):
         backbone = keras_hub.models.LlamaBackbone(
-            32000, intermediate_dim=11008, dtype=dtype, **LLAMA
+            32000, intermediate_dim=11008, dtype=policy_of(dtype), **LLAMA
         )
         backbone.enable_lora(8)
     keras.utils.clear_session()
@@ -130,7 +140,7 @@ def run(bench: Bench) -> None:
         loaders = {"Plain KerasHub": True, "replicate": False}
         rows = [[name, *fresh.call(loading, devices, own)] for name, own in loaders.items()]
         bench.table(["", "While loading", "Afterwards"], rows)
-        lengths, types = [256, 512, 768, 1024], ("float16", "int8_from_float16")
+        lengths, types = [512, 768, 1024, 1280], ("float16", "int8")
         rows = [[own, *fresh.call(peaks_on_paper, devices, own, lengths)] for own in types]
     bench.say("An estimate of the peak in GB, for Llama 2 7B with LoRA in two stages, by length.")
     bench.table(["", *lengths], rows)
