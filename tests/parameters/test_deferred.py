@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import initializers, layers
 
 import replicate
-from tests.rig import DEVICES, parallelize
+from tests.rig import DEVICES, HOST, parallelize
 
 WIDTH = 1024
 
@@ -23,7 +23,9 @@ def build(use=lambda layer: None, **options):
 
 
 def assert_built_alike(make):
-    for own, usual in zip(parallelize(make).get_weights(), make().get_weights(), strict=True):
+    with tf.device(HOST):  # A call inside `make` would round differently on a GPU.
+        plain = make()
+    for own, usual in zip(parallelize(make).get_weights(), plain.get_weights(), strict=True):
         np.testing.assert_array_equal(own, usual)
 
 
