@@ -23,6 +23,7 @@ def without(plan: Plan, omit: Omit) -> Plan:
     twins: dict[Action, Action] = {}
     real: set[Slot] = set()
     unread: dict[Slot, None] = {}
+    lost: set[Slot] = set()  # what an update would have made, and the copies of that
     for action in plan.unfused():
         if isinstance(work := action.work, Repack):
             shapes = zip(action.writes, work.shapes, strict=True)
@@ -36,12 +37,13 @@ def without(plan: Plan, omit: Omit) -> Plan:
                 if value.parameter:
                     forms[slot.name] = value.parameter.dtype, value.parameter.shape
         own = [forms.get(slot.name) for slot in action.writes]
-        if not _is_omitted(action, plan, omit):
+        is_update = isinstance(action.work, Update) and Omit.UPDATE in omit
+        if is_update or not lost.isdisjoint(action.reads):
+            unread |= {slot: None for slot in action.reads if slot in real}
+            lost.update(action.writes)
+        elif not _is_omitted(action, plan, omit):
             twins[action] = twin
             real.update(action.writes)
-            continue
-        if isinstance(action.work, Update):
-            unread |= {slot: None for slot in action.reads if slot in real}
         elif len(dtypes := {form and form[0] for form in own}) == 1 and (dtype := dtypes.pop()):
             unread |= {slot: None for slot in action.reads if slot in real}
             blank = Repack(dtype, tuple(form[1] for form in own if form))
@@ -57,6 +59,4 @@ def _is_omitted(action: Action, plan: Plan, omit: Omit) -> bool:
         on_host = action.device not in plan.layout.devices
         is_small = all(slot.name.rstrip("+") in plan.small for slot in action.writes)
         return on_host and not is_small and Omit.UPDATE in omit
-    if isinstance(work, Update):
-        return Omit.UPDATE in omit
     return Omit.COPIES in omit and bool(action.hop or isinstance(work, Exchange))

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -16,7 +18,7 @@ from replicate.plan.omissions import Omit
 from replicate.runtime.options import Options
 from tests import fakegpu
 from tests.parts import floats, stack
-from tests.rig import DEVICES, assert_close, needs_emulation, needs_gpus, parallelize, seeded
+from tests.rig import DEVICES, assert_close, needs_emulation, needs_gpus, parallelize, seeded, slow
 
 X, Y = floats(64), floats(1)
 
@@ -43,6 +45,21 @@ def test_profiling_changes_nothing():
     assert_close(*results, 0)
     assert found.step_seconds > 0 and found.peak_memory["CPU:0"] > 0
     assert f"The bottleneck is {found.bottleneck}" in str(found) and "Speed-up" in str(found)
+
+
+@pytest.mark.parametrize("place", ["CPU:0", "spread", DEVICES[0]])
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"stages": 2, "micro_batches": 2}])
+@pytest.mark.parametrize("jit_compile", [False, slow(True)])
+def test_every_kind_of_plan_can_be_profiled(place, options, jit_compile):
+    def with_a_table():
+        body = layers.Flatten(), layers.Dense(256), layers.LayerNormalization(), layers.Dense(1)
+        return keras.Sequential([keras.Input((4,), dtype="int32"), layers.Embedding(9, 64), *body])
+
+    parallel = parallelize(with_a_table, 2, weights_device=place, **options)
+    parallel.compile(keras.optimizers.Adam(global_clipnorm=1.0), "mse", jit_compile=jit_compile)
+    before, ids = parallel.get_weights(), np.arange(32).reshape(8, 4) % 9
+    assert replicate.profile(parallel, ids, np.ones(8), batch_size=8).step_seconds > 0
+    assert_close(before, parallel.get_weights(), 0)
 
 
 @needs_emulation
