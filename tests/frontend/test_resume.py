@@ -68,7 +68,8 @@ def test_at_any_moment(hook, turn, steps, epochs_left, tmp_path):
 )
 def test_with_any_data_in_a_repeatable_order(data, tmp_path):
     options = {"data": data, "validates": False}
-    want = run(reference(linear), None, **options)
+    # In a graph, Keras 3.10 may count the step that finds the data at its end.
+    want = run(reference(linear), None, run_eagerly=True, **options)
     turn = int(want[1][1][0]) * 5 // 8 + 1  # in the third epoch
     stopped(fresh(), tmp_path, Terminate("on_train_batch_end", turn), **options)
     got = run(fresh(), tmp_path, **options)
