@@ -63,9 +63,15 @@ def test_remote_monitor():
 
 def test_orbax_checkpoint(tmp_path):
     pytest.importorskip("orbax.checkpoint", reason="`make test-hub` installs it, with JAX")
-    parallel = parallelize(mlp, 2)
-    fit(parallel, callbacks.OrbaxCheckpoint(str(tmp_path), save_on_background=False), epochs=1)
-    assert_close(parallel.template(X), keras.saving.load_model(str(tmp_path))(X), 1e-2)
+
+    def build():  # Plain Keras 3.15 does not restore a Sequential's weights from Orbax.
+        inputs = keras.Input((8,))
+        return keras.Model(inputs, keras.layers.Dense(3)(inputs))
+
+    folders = [str(tmp_path / name) for name in ("plain", "parallel")]
+    for model, folder in zip(pair(build, 2), folders, strict=True):
+        fit(model, callbacks.OrbaxCheckpoint(folder, save_on_background=False), epochs=1)
+    assert_close(*(keras.saving.load_model(folder).get_weights() for folder in folders))
 
 
 def test_backup_resumes_on_another_number_of_devices(tmp_path):
