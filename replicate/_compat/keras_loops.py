@@ -59,8 +59,8 @@ class Epochs:
     def as_keras_does(self) -> Iterator[tuple[Any, ...]]:
         return type(self._iterator)._enumerate_iterator(self._iterator)
 
-    def run_by(self, epoch: Callable[[], Iterator[tuple[Any, ...]]]) -> None:
-        self._iterator._enumerate_iterator = epoch
+    def run_by(self, epoch: Callable[[], Iterator[tuple[Any, ...]]]) -> Scope:
+        return overridden(self._iterator, _enumerate_iterator=epoch)
 
     def ending_with_the_data(self) -> Scope:
         """Open a scope in which a `StopIteration` ends the epoch, and tells Keras its length."""

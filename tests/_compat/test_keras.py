@@ -1,5 +1,6 @@
 """What `_compat` counts on in Keras. After an upgrade, a failure here says what moved."""
 
+import contextlib
 import inspect
 import random
 
@@ -182,9 +183,10 @@ def test_the_steps_of_a_fit_can_be_seen_and_chosen():
 
     def see(epochs):
         seen.append((epochs.steps, epochs.is_stream, len(epochs.spec)))
-        epochs.run_by(lambda: (step for step in epochs.as_keras_does() if step[0] > 9))
+        stack.enter_context(epochs.run_by(lambda: (s for s in epochs.as_keras_does() if s[0] > 9)))
 
     with (
+        contextlib.ExitStack() as stack,
         keras_loops.seeing_epochs(model, see),
         keras_loops.with_last_logs(model, lambda: {"last": 7}),
     ):

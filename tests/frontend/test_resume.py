@@ -1,6 +1,7 @@
 """After a SIGTERM, the same program goes on from the next step, to the unbroken run's result."""
 
 import functools
+import gc
 import json
 import multiprocessing
 import signal
@@ -237,3 +238,20 @@ def test_without_a_backup_the_signal_is_left_alone():
     look = callbacks.LambdaCallback(lambda *_: seen.append(signal.getsignal(signal.SIGTERM)))
     resuming.run(fresh(), None, look, epochs=1, validates=False)
     assert seen == [signal.SIG_DFL]
+
+
+def test_no_iterator_outlives_a_fit_that_has_a_backup(tmp_path):
+    """One that waits for the garbage collector keeps its buffers, and may stall a later step."""
+    model = fresh()
+    gc.collect()
+    before = live_iterators()
+    gc.disable()
+    try:
+        run(model, tmp_path, epochs=2)
+        assert live_iterators() == before
+    finally:
+        gc.enable()
+
+
+def live_iterators():
+    return sum(issubclass(type(thing), tf.data.Iterator) for thing in gc.get_objects())

@@ -78,7 +78,9 @@ class _Fit:
             "steps_per_execution": self.model.steps_per_execution,
             "shards": self.process_group.count if self.process_group.sharded else 1,
         }
-        epochs.run_by(self._steps)
+        self._stack.enter_context(epochs.run_by(self._steps))
+        # The data's iterator and its buffers must not wait for the garbage collector.
+        self._stack.callback(setattr, self, "epochs", None)
         self._stack.enter_context(keras_loops.with_last_logs(self.model, lambda: self.now.logs))
         self._stack.enter_context(termination.deferred())
         for backup in self._backups:
