@@ -179,7 +179,7 @@ class Job:
         if self.index:
             model.save_weights(self.folder / "never.weights.h5")
         model.predict_on_batch(X)
-        return found, time.monotonic() - started < 30
+        return found, time.monotonic() - started < 150  # It would wait 180 s for the chief.
 
     def blank_rows(self):
         """The ops that pad the inputs and were not pruned, in steps of fixed and of open size."""

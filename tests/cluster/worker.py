@@ -11,7 +11,8 @@ import replicate
 name, folder, devices = sys.argv[1:]
 if devices != "slurm":
     replicate.simulate_gpus(int(devices))
-timeout = 15 if name == "freezes" else 60
+# Scenarios that raise leave iterators behind, and TensorFlow may take a minute to discard one.
+timeout = {"freezes": 15, "dies": 60}.get(name, 180)
 index = replicate.join_cluster(timeout=timeout, slurm=devices == "slurm").index
 jobs = importlib.import_module("tests.cluster.jobs")  # this starts TensorFlow
 
