@@ -90,6 +90,12 @@ def initialized_by(initial_value: object) -> tuple[keras.Variable | None, Any]:
     return names["self"], names["initializer"]
 
 
+def converting_by(variable: keras.Variable, convert: Callable[..., tf.Tensor]) -> Scope:
+    """Have `convert` make the tensors that are assigned. It is handed Keras's own way first."""
+    usual = variable._convert_to_tensor
+    return overridden(variable, _convert_to_tensor=functools.partial(convert, usual))
+
+
 def fill_at_first_use(variable: tf.Variable, value: Callable[[], tf.Tensor]) -> None:
     """Assign that value when anything asks for the handle, unless it is to assign another."""
     if type(variable) is ResourceVariable:

@@ -1,7 +1,8 @@
-"""Draw a large weight's random values only if they are needed.
+"""Let a model be loaded without spare copies of its large weights.
 
 Keras and KerasHub load a model by building it with random weights, and reading the file over them.
-For a while the host then holds a weight three times: the random values, the file's and their copy.
+The host would hold the random values, the file's, and two copies that TensorFlow makes of those.
+So random values are drawn only if they are needed, and arrays are converted a few rows at a time.
 """
 
 import contextlib
@@ -11,12 +12,15 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import h5py
 import keras
+import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_variables
 
 _LEAST_BYTES = 2**20
+_ELEMENTS_AT_ONCE = 2**17
 # With a number for a seed, these give the same values whenever they are called.
 _SEEDED = "RandomNormal RandomUniform TruncatedNormal VarianceScaling".split()
 _SEEDED += [f"{name}{kind}" for name in ("Glorot", "He", "Lecun") for kind in ("Normal", "Uniform")]
@@ -28,36 +32,54 @@ def initial_values() -> Iterator[None]:
 
     A weight that is assigned before that never draws one. Either way it has the usual value.
     """
-    made = []
+    made, stack = [], contextlib.ExitStack()
 
     def create(usual: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
-        draw = _repeatable_draw(options.get("initial_value")) if tf.executing_eagerly() else None
-        if draw is None:
+        weight, initializer = keras_variables.initialized_by(options.get("initial_value"))
+        if weight is None or not tf.executing_eagerly() or not _is_large(weight):
+            return usual(**options)
+        stack.enter_context(keras_variables.converting_by(weight, _in_pieces))
+        if (draw := _repeatable_draw(weight, initializer)) is None:
             return usual(**options)
         made.append(usual(**{**options, "initial_value": _untouched(**draw.keywords)}))
         keras_variables.fill_at_first_use(made[-1], draw)
         return made[-1]
 
     try:
-        with tf.variable_creator_scope(create):
+        with stack, tf.variable_creator_scope(create):
             yield
     finally:  # A function that failed may have left layers with its caller.
         for variable in made:
             variable.handle  # noqa: B018
 
 
-def _repeatable_draw(initial_value: object) -> "functools.partial[tf.Tensor] | None":
-    variable, initializer = keras_variables.initialized_by(initial_value)
+def _is_large(weight: keras.Variable) -> bool:
+    dtype = tf.as_dtype(keras_variables.stored_dtype(weight))
+    return dtype.is_floating and math.prod(weight.shape) * dtype.size >= _LEAST_BYTES
+
+
+def _repeatable_draw(
+    weight: keras.Variable, initializer: Any
+) -> "functools.partial[tf.Tensor] | None":
     is_stock = any(type(initializer) is getattr(keras.initializers, name) for name in _SEEDED)
-    if variable is None or not is_stock or not isinstance(initializer.seed, int):
+    if not is_stock or not isinstance(initializer.seed, int):
         return None
-    shape, dtype = variable.shape, keras_variables.stored_dtype(variable)
-    if (
-        not tf.as_dtype(dtype).is_floating
-        or math.prod(shape) * tf.as_dtype(dtype).size < _LEAST_BYTES
-    ):
-        return None
-    return functools.partial(copy.copy(initializer), shape=shape, dtype=dtype)
+    dtype = keras_variables.stored_dtype(weight)
+    return functools.partial(copy.copy(initializer), shape=weight.shape, dtype=dtype)
+
+
+def _in_pieces(convert: Callable[..., tf.Tensor], value: Any, dtype: str | None = None) -> Any:
+    """Convert a large array as `convert` would, but a few rows at a time."""
+    is_array = type(value) in (np.ndarray, h5py.Dataset)
+    if not (is_array and dtype and value.size > _ELEMENTS_AT_ONCE and tf.executing_eagerly()):
+        return convert(value, dtype=dtype)
+    step = max(1, _ELEMENTS_AT_ONCE * len(value) // value.size)
+    with tf.device("CPU:0"):
+        whole = _untouched(value.shape, dtype)
+        for first in range(0, len(value), step):
+            rows = convert(value[first : first + step], dtype=dtype)
+            whole = tf.raw_ops.InplaceUpdate(x=whole, i=tf.range(first, first + len(rows)), v=rows)
+    return whole
 
 
 def _untouched(shape: tuple[int, ...], dtype: str) -> tf.Tensor:

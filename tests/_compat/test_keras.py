@@ -433,6 +433,13 @@ def test_a_new_variables_initializer_can_be_found():
     assert found[0][0] is variable and found[0][1] is ones and found[1] == (None, None)
 
 
+def test_what_is_assigned_can_be_converted_our_way():
+    variable = keras.Variable(1.0)
+    with keras_variables.converting_by(variable, lambda usual, x, dtype: usual(2 * x, dtype)):
+        variable.assign(3)
+    assert variable.numpy() == 6
+
+
 def test_a_variable_can_be_filled_at_its_first_use():
     read, assigned = tf.Variable(0.0), tf.Variable(0.0)
     keras_variables.fill_at_first_use(read, lambda: 2.0)

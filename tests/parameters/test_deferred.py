@@ -88,3 +88,25 @@ def test_an_initializer_with_state_draws_in_its_turn():
         return model
 
     assert_built_alike(lambda: np.random.seed(0) or make())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("form", [np.asarray, np.transpose, np.float32, np.ndarray.tolist])
+def test_an_array_is_assigned_as_keras_would_assign_it(dtype, form):
+    given = form(np.random.default_rng(0).normal(size=(WIDTH, WIDTH)))
+    assert_built_alike(lambda: build(lambda layer: layer.kernel.assign(given), dtype=dtype))
+
+
+def test_tensorflow_is_never_handed_a_large_array_whole(monkeypatch):
+    """It would copy that array twice."""
+    given, sizes, usual = np.ones((WIDTH, WIDTH), "float32"), [], tf.convert_to_tensor
+
+    def convert(value, *args, **kwargs):
+        sizes.extend([value.size] if isinstance(value, np.ndarray) else [])
+        return usual(value, *args, **kwargs)
+
+    monkeypatch.setattr(tf, "convert_to_tensor", convert)
+    model = parallelize(lambda: build(lambda layer: layer.kernel.assign(given)))
+    assert 0 < max(sizes) <= given.size // 8
+    given += 1
+    assert (model.get_weights()[0] == 1).all()
