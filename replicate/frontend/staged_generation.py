@@ -26,12 +26,17 @@ from replicate.util.overrides import current, overridden
 _CACHE_RANK = 6  # It has axes for rows, layers, key or value, positions, heads and features.
 
 
+def request_for(compiled: bool) -> Request:
+    """Ask for calls that run whole on one replica, with weights that stay there."""
+    return Request(compiled, differentiated=False, is_fixed=lambda _: True, is_undivided=True)
+
+
 def generate_step(
     engine: Engine, inputs: Nest, stops: Sequence[int] | None, compiled: bool
 ) -> Nest:
     """Trace the template's `generate_step`, on the engine's only replica."""
     template, graph = engine.template, tf.compat.v1.get_default_graph()
-    request = Request(compiled, differentiated=False, is_fixed=lambda _: True, is_undivided=True)
+    request = request_for(compiled)
     names = [
         n for n in dir(type(template)) if n.startswith("call_") and methods.is_own(template, n)
     ]

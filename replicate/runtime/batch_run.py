@@ -24,7 +24,7 @@ from replicate.runtime.slices import Slices
 from replicate.runtime.traced_update import TracedUpdate
 from replicate.runtime.update import OptimizerApply, tensors_of
 from replicate.runtime.weight_cache import WeightCache
-from replicate.tracing import ops
+from replicate.tracing import noise, ops
 from replicate.tracing.inputs import Inputs
 from replicate.tracing.tensors import Nest, filled, leading_size, local, tensors_in, unpack
 from replicate.tracing.trace import Trace
@@ -39,6 +39,11 @@ class Lowered(NamedTuple):
     trace: Trace  # It is the program's own, or a later one that computes the same.
     inputs: Inputs
     slices: Slices
+    twin: int = 0  # Any twin but the first draws other random numbers, and assigns nothing.
+
+    def as_twin(self, number: int, layout: Layout) -> "Lowered":
+        """Return the same call as one of several that run side by side, on those devices."""
+        return self._replace(planner=self.planner.on(layout), twin=number)
 
     def shapes(self, steps: Sequence[Step], own: int) -> ConcreteShapes:
         """Return the shapes in those steps, for a slice with so many rows."""
@@ -70,7 +75,7 @@ class BatchRun:
         prefetched: dict[int, Prefetched],
     ) -> None:
         """It takes the inputs that it splits out of `prefetched`, which has them by their ids."""
-        planner, trace, inputs, slices = self.lowered = lowered
+        planner, trace, inputs, slices, twin = self.lowered = lowered
         self.planner, self._trace, self._program = planner, trace, planner.program
         self._slices, self._process_group, self._notices, self._weight_cache = (
             slices,
@@ -92,7 +97,7 @@ class BatchRun:
         lying = {name: devices.short_name(t.device) for name, t in self._fed.items() if t.device}
         self.places = {name: on for name, on in lying.items() if on in planner.layout.devices}
         self.places |= {name: owners.of(variable) for name, variable in self._variables.items()}
-        self._fed |= {name: _read(variable) for name, variable in self._variables.items()}
+        self._fed |= {name: _read(variable, twin) for name, variable in self._variables.items()}
         self._fed |= {inner.name: outer for outer, inner in trace.graph.captures}
         tf_tapes.note_variables_of(trace.graph)
 
@@ -232,7 +237,7 @@ class BatchRun:
         found = self._run(executable, values, keep)
         for slot, (_, prefetched) in ahead.items():
             prefetched.store([values[own] for own in executable.plan.ahead[slot]])
-        updates = self._trace.variables.updates.values()
+        updates = [] if self.lowered.twin else self._trace.variables.updates.values()
         first = len(tensors_in(self._trace.outputs))
         for (variable, _), value in zip(updates, found[first:], strict=False):
             with tf.device(owners.of(variable)):
@@ -331,9 +336,10 @@ class BatchRun:
         return tensor
 
 
-def _read(variable: keras.Variable) -> tf.Tensor:
+def _read(variable: keras.Variable, twin: int) -> tf.Tensor:
     with keras_calls.autocasting(None), tf.device(owners.of(variable)):
-        return tf.convert_to_tensor(variable.value)
+        value = tf.convert_to_tensor(variable.value)
+        return noise.on_stream(value, twin) if twin and keras_variables.is_seed(variable) else value
 
 
 def _first_seed(trace: Trace) -> int | None:

@@ -206,6 +206,10 @@ class Engine:
         The model's inputs come first.
         """
         lowered = self.lower(function, arguments, request, model, told, penalties)
+        return self.run_of(lowered, request)
+
+    def run_of(self, lowered: Lowered, request: Request) -> BatchRun:
+        """Read the variables for a call that has been lowered."""
         capacity.check_each_weight_fits(
             lowered.planner.program,
             self.capacity,
@@ -247,7 +251,7 @@ class Engine:
             request.is_fixed is None,
             request.is_undivided,
         )
-        asked += request.outputs_only, request.own_rows_only
+        asked += request.outputs_only, request.own_rows_only, request.tables_on_device
         where = request.results_on, self.layout, self.policy
         key = inputs.key, rows, id(model), mode, asked, where
         if not (captured := self._captured_before(key, request)):
@@ -314,6 +318,7 @@ class Engine:
             outputs_only=request.outputs_only,
             own_rows_only=request.own_rows_only,
             scores=not penalties,
+            tables_on_device=request.tables_on_device,
             is_new=lambda traced: (key, fingerprint_of(traced)) not in self._checked,
         )
         with holding(_dividing, self):

@@ -61,7 +61,7 @@ class Estimate:
     ) -> None:
         """`slot_bytes` gives the size of the optimizer's state for a weight."""
         self._engine, self._slot_bytes, self.options = engine, slot_bytes, engine.options
-        planner, _, _, self.slices = self._lowered = lowered
+        self._lowered, planner, self.slices = lowered, lowered.planner, lowered.slices
         self.program, host = planner.program, engine.layout.host
         trace = self.program.trace
         self._variables = {t.name: variable for variable, t in trace.variables.inputs.values()}

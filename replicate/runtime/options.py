@@ -63,6 +63,7 @@ class Request:
     uncompiled: bool = False  # The plan is to use no XLA, though its program was made for that.
     # The call runs whole on the only replica, and its results stay where they are made.
     is_undivided: bool = False
+    tables_on_device: bool = False  # That replica holds the embedding tables, and looks rows up.
     omit: Omit = Omit.NOTHING
     one_each: Collection[int] = ()  # the ids of tensors that are known to have the batch's rows
     runs: list[BatchRun] = dataclasses.field(default_factory=list)  # of the calls so far

@@ -73,6 +73,12 @@ class Planner:
             other._repeated = set()
         return other
 
+    def on(self, layout: Layout) -> "Planner":
+        """Return a planner of the same program, for other devices of the same kind."""
+        other = copy.copy(self)
+        other.layout, other._executables = layout, {}
+        return other
+
     def derivative(self, outputs: Sequence[tf.Tensor], sources: Sequence[str]) -> Derivative:
         key = tuple(tensor.name for tensor in outputs), tuple(sources)
         if key not in self._derivatives:

@@ -16,6 +16,7 @@ _MEASURES = ("Shape", "Size")
 def propagate(trace: Trace, results: list[tf.Tensor], differentiated: bool) -> Sharding:
     """Decide how each tensor of the trace lies over the slices, and where each op runs."""
     given, once = trace.stand_ins, _sharing_what_is_written(trace.operations)
+    once |= {name for name, role in trace.roles.items() if role is Role.ON_DEVICE}
     hints = Hints(
         roles=trace.roles,
         first_axes=trace.recorder.first_axes,

@@ -39,6 +39,7 @@ class Inputs:
         first = next((t for t in batched if t.shape[0] == size), None)
         self.rows: int | tf.Tensor = 1 if first is None else leading_size(first)
         self._kinds = {id(t): self._kind(t, t is first, told.get(id(t))) for t in ranked if batched}
+        self.has_rows = bool(batched)
         # With the batch left open, a mismatch among these would not show.
         self.differ_in_length = any(kind not in (1, *Rows) for kind in self._kinds.values())
         self._paired = [t for t in ranked if told.get(id(t)) is Rows.ONE_EACH and not t.shape[0]]

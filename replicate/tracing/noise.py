@@ -25,6 +25,11 @@ def seed_inside(graphs: list[tf.Graph], state: tf.Tensor, stream: tf.Tensor) -> 
     return state + tf.cast(tf.stack([stream * _STRIDE, turn]), state.dtype)
 
 
+def on_stream(state: tf.Tensor, stream: int) -> tf.Tensor:
+    """Return a generator's state, moved to that stream."""
+    return state + tf.cast(tf.constant([stream * _STRIDE, 0], tf.int64), state.dtype)
+
+
 def give_own_stream(op: tf.Operation, stream: tf.Tensor) -> None:
     """Move the op's seed to the slice's stream. The first slice keeps the seed of one device."""
     names = [argument.name for argument in op.op_def.input_arg]

@@ -29,6 +29,7 @@ class Role(enum.Enum):
     """A role is what the layer that an op was traced in tells of that op."""
 
     LOOKUP = enum.auto()  # it belongs on the host
+    ON_DEVICE = enum.auto()  # it is a look-up, but the only device holds its table
     ON_SLICES = enum.auto()  # its input is split here, whatever follows
     STATISTICS = enum.auto()  # batch norm's, which each slice takes of its own rows
     POOLED = enum.auto()  # it is a slice's term of a sum of those

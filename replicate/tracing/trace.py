@@ -109,6 +109,7 @@ class TraceRequest:
     outputs_only: bool = False  # neither their logits nor what it leaves behind can be read
     own_rows_only: bool = False  # the first argument holds the rows of this process alone
     scores: bool = False  # it ends in the loss
+    tables_on_device: bool = False  # look-ups run beside the other ops
     is_new: Callable[["Trace"], bool] = lambda _: True  # False for one that was checked before
 
 
@@ -179,7 +180,8 @@ class Trace:
             self.op_spans.update(dict.fromkeys(names[span.start : span.stop], span))
         self.roles = {name: Role.SCORING for name in names if self.op_spans[name] is None}
         for start, stop, role in self.recorder.roles:
-            self.roles.update(dict.fromkeys(names[start:stop], role))
+            own = Role.ON_DEVICE if role is Role.LOOKUP and call.tables_on_device else role
+            self.roles.update(dict.fromkeys(names[start:stop], own))
         return self
 
     def _find_left(self, is_eager: bool) -> dict[int, Nest]:

@@ -83,7 +83,7 @@ def _is_in_doubt(attempt: Trace, call: TraceRequest) -> bool:
     A layer of Keras's own that measured nothing, as an augmentation in inference, has read no size.
     """
     measuring = (attempt.op_spans[op.name] for op in attempt.operations if op.type in _MEASURES)
-    return (
+    return call.inputs.has_rows and (
         attempt.scored
         or call.inputs.differ_in_length
         or any(

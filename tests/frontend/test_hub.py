@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from replicate._compat import tf_devices
 from tests import fakegpu
@@ -159,9 +160,26 @@ def test_on_stages_only_activations_travel_and_all_is_compiled_once(quantized, m
     assert not [op for _, op in kernels if op in ("Einsum", "Softmax", "Rsqrt")]
 
 
+def wide_llama():
+    backbone = models.LlamaBackbone(256, 6, 2, 256, 512, 1)
+    return models.LlamaCausalLM(backbone, preprocessor=None)
+
+
+@needs_emulation
+def test_a_gpu_that_generates_holds_the_weights_once():
+    parallel, device = parallelize(wide_llama, 2), DEVICES[1]
+    parallel.compile(sampler="greedy")
+    tf.config.experimental.reset_memory_stats(device)
+    before = tf.config.experimental.get_memory_info(device)["current"]
+    generated(parallel)
+    peak = tf.config.experimental.get_memory_info(device)["peak"] - before
+    assert 1 <= peak / (4 * parallel.count_params()) < 1.4
+
+
+@pytest.mark.parametrize("stages", [1, 2])
 @pytest.mark.parametrize("sampler", ["beam", "contrastive", "top_p"])
-def test_samplers_work_on_stages(sampler):
-    pair_of = pair(llama, 2, stages=2)
+def test_samplers_work(sampler, stages):
+    pair_of = pair(llama, 2, stages=stages)
     for model in pair_of:
         own = keras_hub.samplers.TopPSampler(1e-6, seed=1) if sampler == "top_p" else sampler
         model.compile(sampler=own)
