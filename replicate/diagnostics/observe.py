@@ -18,6 +18,7 @@ from replicate.frontend.steps import Steps
 from replicate.frontend.trials import SavedState
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of
+from replicate.runtime import calls
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
 from replicate.runtime.tape import recorded_outputs
@@ -67,8 +68,8 @@ class Observer:
 
     def on_replicas(self) -> Observation:
         def spread(function: Callable[[Any], Any]) -> Any:
-            run = self._engine.prepare(
-                function, (self._x,), Request(), self._template, penalties=False
+            run = calls.prepare(
+                self._engine, function, (self._x,), Request(), self._template, penalties=False
             )
             return recorded_outputs(run, differentiable=False)
 
@@ -172,7 +173,7 @@ class Observer:
     @contextlib.contextmanager
     def _recording_layers(self) -> Iterator[dict[tuple[str, int, int], list[tf.Tensor]]]:
         """Record each call's outputs, by the layer's name, its id and the number of the call."""
-        calls = {}
+        found = {}
         uses: collections.Counter[int] = collections.Counter()
         graph = tf.compat.v1.get_default_graph()
 
@@ -182,7 +183,7 @@ class Observer:
             outputs = call(*args, **kwargs)
             if tf_graphs.is_tracing(graph):  # not in a loop
                 uses[id(layer)] += 1
-                calls[layer.name, id(layer), uses[id(layer)]] = _dense(outputs)
+                found[layer.name, id(layer), uses[id(layer)]] = _dense(outputs)
             return outputs
 
         with contextlib.ExitStack() as stack:
@@ -190,7 +191,7 @@ class Observer:
                 stack.enter_context(
                     overridden(layer, call=functools.partial(record, layer, current(layer, "call")))
                 )
-            yield calls
+            yield found
 
 
 def _run(function: Callable[[], Any]) -> Any:

@@ -15,7 +15,7 @@ from replicate._compat import keras_graphs
 from replicate.frontend import out_of_memory, paper, routing, staged_generation
 from replicate.ir.layout import Layout
 from replicate.parameters import owners, xla_support
-from replicate.runtime import capacity
+from replicate.runtime import calls, capacity
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
 from replicate.runtime.slices import slice_sizes
@@ -114,8 +114,10 @@ class Generator:
         with engine.lock, tf.device(host):
             # All read the sampler's seed before any assigns it, so none waits for another.
             for number, (own, layout) in enumerate(zip(slices, layouts, strict=False)):
-                lowered = engine.lower(step, (own,), request, template).as_twin(number, layout)
-                runs.append(engine.run_of(lowered, request))
+                lowered = calls.lower(engine, step, (own,), request, template).as_twin(
+                    number, layout
+                )
+                runs.append(calls.run_of(engine, lowered, request))
             return [recorded_outputs(run, differentiable=False) for run in runs]
 
     def _compiles(self) -> bool:

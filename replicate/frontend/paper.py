@@ -11,9 +11,9 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_graphs, keras_training, tf_devices, tf_graphs
 from replicate.frontend import scoring
 from replicate.parameters.optimizer_state import slot_bytes
-from replicate.runtime import update
+from replicate.runtime import calls, update
 from replicate.runtime.batch_run import Lowered
-from replicate.runtime.engine import Engine, OtherDevices
+from replicate.runtime.engine import Engine
 from replicate.runtime.estimate import Estimate
 from replicate.runtime.local_rows import LocalRows
 from replicate.runtime.options import Captured, Options, Request
@@ -112,7 +112,7 @@ def estimate(engine: Engine, work: Workload, options: Options | None = None) -> 
                 raise trace.Untraceable("the size of its batch is not known", None)
             compiles = update.is_worth_compiling(work.jit_compile, trained)
             return Estimate(engine, lowered, trained, slot_bytes(template), compiles)
-    except (trace.Untraceable, trace.Unspreadable, OtherDevices, LookupError) as error:
+    except (trace.Untraceable, trace.Unspreadable, calls.OtherDevices, LookupError) as error:
         # A `LookupError` tells of an op that has no gradient.
         raise CannotEstimate(
             f"A step of '{template.name}' cannot be planned without running it: "
@@ -142,7 +142,7 @@ def _lowered(engine: Engine, work: Workload, request: Request) -> Lowered:
     if template.compiled and y is not None and work.name != "predict_step":
         loss, arguments, told = scoring.of_batch(template, data, request.differentiated)
         try:
-            return engine.lower(loss, arguments, request, template, told, penalties=False)
+            return calls.lower(engine, loss, arguments, request, template, told, penalties=False)
         except (trace.Untraceable, trace.Unspreadable):
             logger.info("The loss of '%s' is left out.", template.name, exc_info=True)
 
@@ -154,7 +154,7 @@ def _lowered(engine: Engine, work: Workload, request: Request) -> Lowered:
 
     # The real step has another loss, so it must not take this trace for its own.
     request = dataclasses.replace(request, planners={})
-    return engine.lower(total, (x,), request, template, penalties=False)
+    return calls.lower(engine, total, (x,), request, template, penalties=False)
 
 
 def _placeholder(spec: Nest, rows: int) -> Nest:

@@ -23,8 +23,9 @@ from replicate._compat import (
 )
 from replicate.frontend import out_of_memory, paper
 from replicate.parameters import layer_traits
+from replicate.runtime import calls
 from replicate.runtime.device_functions import Between
-from replicate.runtime.engine import Engine, OtherDevices
+from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
 from replicate.runtime.tape import recorded_outputs
 from replicate.tracing import trace
@@ -59,7 +60,7 @@ def stays_plain() -> bool:
 
 
 def call(engine: Engine, /, *args: Nest, **kwargs: Nest) -> Nest:
-    engine.claim_own_devices()
+    calls.claim_own_devices(engine)
 
     def work() -> paper.Workload:
         return paper.Workload("train_step" if tf_tapes.is_recording() else "predict_step", args[:1])
@@ -169,7 +170,7 @@ def _call(
             arguments = _as_tensors(layer, args, kwargs)
             spread = _eagerly if tf.executing_eagerly() else _in_graph
             return spread(engine, request, layer, arguments)
-    except OtherDevices:
+    except calls.OtherDevices:
         request = dataclasses.replace(request, planners=None, own_rows_only=False, local_rows=None)
         with of_own_code(engine, request, "call"):
             return plain(*args, **kwargs)
@@ -196,7 +197,7 @@ def _called(layer: keras.Layer, args: Nest, kwargs: Nest) -> Nest:
 
 def _spread(engine: Engine, request: Request, layer: keras.Layer, arguments: Nest) -> Nest:
     try:
-        run = engine.prepare(functools.partial(_called, layer), arguments, request, layer)
+        run = calls.prepare(engine, functools.partial(_called, layer), arguments, request, layer)
     except trace.Unspreadable as obstacle:
         engine.notices.give(
             f"'{layer.name}' runs once, on {engine.layout.devices[0]}, because {obstacle}. The "

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from replicate._compat import tf_xla
 from replicate.frontend import methods, routing
+from replicate.runtime import calls
 from replicate.runtime.device_functions import BesideInputs
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
@@ -101,7 +102,7 @@ def _planned(
         return tf.nest.map_structure(_by_layer, results) if is_layered else results
 
     with engine.lock, tf.device(engine.layout.host):
-        run = engine.prepare(call, (given.args, given.kwargs), request, engine.template)
+        run = calls.prepare(engine, call, (given.args, given.kwargs), request, engine.template)
         return recorded_outputs(run, differentiable=False)
 
 

@@ -17,10 +17,10 @@ from replicate.ir.layout import is_gpu
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of, place_training_state
 from replicate.plan.omissions import Omit
-from replicate.runtime import assignments, precompile, streams
+from replicate.runtime import assignments, calls, precompile, streams
 from replicate.runtime.batch_run import BatchRun
 from replicate.runtime.emitter import keep_running
-from replicate.runtime.engine import Engine, OtherDevices
+from replicate.runtime.engine import Engine
 from replicate.runtime.local_rows import LocalRows
 from replicate.runtime.options import Captured, Request
 from replicate.runtime.prefetch import Prefetcher
@@ -296,8 +296,10 @@ class Steps:
             return None
         loss, arguments, told = scoring.of_batch(template, data, name == "train_step")
         try:
-            return self._engine.prepare(loss, arguments, request, template, told, penalties=False)
-        except OtherDevices:
+            return calls.prepare(
+                self._engine, loss, arguments, request, template, told, penalties=False
+            )
+        except calls.OtherDevices:
             return None
         except trace.Unspreadable as obstacle:  # a layer's call will give its own notice
             return str(obstacle) if obstacle.in_loss else None
