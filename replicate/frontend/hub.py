@@ -21,6 +21,7 @@ from replicate.runtime.options import Request
 from replicate.runtime.slices import slice_sizes
 from replicate.runtime.tape import recorded_outputs
 from replicate.runtime.weight_cache import CacheUser
+from replicate.tracing import trace
 from replicate.tracing.tensors import Nest, filled, tensors_in
 
 MAKER = "make_generate_function"
@@ -87,7 +88,10 @@ class Generator:
         weights = sum(map(owners.bytes_of, self._template.weights))
         fits = weights <= capacity.FULL * engine.capacity.total and not engine.options.recompute
         run = self._as_one_call if fits and engine.layout.stages == 1 else self._token_by_token
-        results = run(slices, stops, replicas)
+        try:
+            results = run(slices, stops, replicas)
+        except trace.Untraceable as failure:  # Keras would trace it too, and show this error.
+            raise failure.__cause__ or failure from None
         with tf.device(engine.layout.host):
             return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 

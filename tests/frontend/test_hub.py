@@ -96,6 +96,11 @@ def test_greedy_generation_is_one_devices(build, options):
     assert_close(*(generated(model, prompts) for model in pair_of))
 
 
+def test_bad_prompts_give_keras_hubs_own_error():
+    with pytest.raises(KeyError, match="padding_mask"):
+        generated(parallelize(causal), {"token_ids": PROMPTS["token_ids"]})
+
+
 def test_stop_tokens_in_the_padding_give_one_devices_text_and_a_notice():
     prompts = {
         **PROMPTS,
