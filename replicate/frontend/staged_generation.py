@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from replicate._compat import tf_xla
+from replicate._compat import tf_graphs, tf_xla
 from replicate.frontend import methods, routing
 from replicate.runtime import calls
 from replicate.runtime.device_functions import BesideInputs
@@ -88,30 +88,46 @@ def _planned(
     if trace.is_inside():
         return plain(*args, **kwargs)
     given = inspect.signature(plain).bind(*args, **kwargs)
-    cache = given.arguments.get("cache") if name == "call_with_cache" else None
-    if isinstance(cache, tf.Tensor) and cache.shape.rank == _CACHE_RANK and cache.shape[1]:
-        cache = given.arguments["cache"] = tf.unstack(cache, axis=1)
-    is_layered = isinstance(cache, list) and all(t.shape.rank == _CACHE_RANK - 1 for t in cache)
+    caches = [n for n in given.arguments if n.endswith("cache") and name.endswith("with_cache")]
+    # A loop's variables must keep the form that they had before it.
+    if not tf_graphs.is_control_flow(tf.compat.v1.get_default_graph()):
+        given.arguments.update({n: _by_layer(given.arguments[n]) for n in caches})
 
     def call(args: Nest, kwargs: Nest) -> Nest:
         own = inspect.signature(plain).bind(*args, **kwargs)
-        if is_layered:
-            own.arguments["cache"] = _LayerCaches(list(own.arguments["cache"]))
+        own.arguments.update({n: _as_the_model_reads(own.arguments[n]) for n in caches})
+        is_layered = any(isinstance(x, _LayerCaches) for x in tf.nest.flatten(own.arguments))
         with tf_xla.dynamic_slices() if request.jit_compile else contextlib.nullcontext():
             results = plain(*own.args, **own.kwargs)
-        return tf.nest.map_structure(_by_layer, results) if is_layered else results
+        return _by_layer(results) if is_layered else results
 
     with engine.lock, tf.device(engine.layout.host):
         run = calls.prepare(engine, call, (given.args, given.kwargs), request, engine.template)
         return recorded_outputs(run, differentiable=False)
 
 
-def _by_layer(result: Nest) -> Nest:
-    """If the result is the new cache, return the tensors that it was stacked from."""
-    if not isinstance(result, tf.Tensor) or result.shape.rank != _CACHE_RANK:
-        return result
-    is_stack = result.op.type == "Pack" and result.op.get_attr("axis") == 1
-    return list(result.op.inputs) if is_stack else tf.unstack(result, axis=1)
+def _by_layer(values: Nest) -> Nest:
+    """Replace each cache among the values by a list that has a tensor for each layer."""
+
+    def parts(value: Nest) -> Nest:
+        if isinstance(value, _LayerCaches):
+            return value.parts
+        if not (
+            isinstance(value, tf.Tensor) and value.shape.rank == _CACHE_RANK and value.shape[1]
+        ):
+            return value
+        is_stack = value.op.type == "Pack" and value.op.get_attr("axis") == 1
+        return list(value.op.inputs) if is_stack else tf.unstack(value, axis=1)
+
+    return tf.nest.map_structure(parts, values)
+
+
+def _as_the_model_reads(cache: Nest) -> Nest:
+    """Undo `_by_layer`, for a cache or for a seq2seq model's pair of them."""
+    if type(cache) is tuple:
+        return tuple(map(_as_the_model_reads, cache))
+    ranks = {len(getattr(t, "shape", ())) for t in cache} if isinstance(cache, list) else None
+    return _LayerCaches(list(cache)) if ranks == {_CACHE_RANK - 1} else cache
 
 
 def _compiled(

@@ -165,6 +165,24 @@ def test_on_stages_only_activations_travel_and_all_is_compiled_once(quantized, m
     assert not [op for _, op in kernels if op in ("Einsum", "Softmax", "Rsqrt")]
 
 
+def deep_bart():
+    backbone = models.BartBackbone(256, 4, 2, 32, 64, dropout=0.0, max_sequence_length=32)
+    return models.BartSeq2SeqLM(backbone, preprocessor=None)
+
+
+@needs_emulation
+def test_a_seq2seq_models_caches_stay_on_their_stages():
+    plain, parallel = pair(deep_bart, 3, stages=3)
+    for model in plain, parallel:
+        model.compile(sampler="greedy")
+    given = np.arange(32) < [[3], [4]]
+    prompts = both_ends({"token_ids": ints(255, 32)[:2] * given, "padding_mask": given})
+    assert_close(generated(plain, prompts, None), generated(parallel, prompts, None))
+    copies, _ = fakegpu.watch(lambda: generated(parallel, prompts, None))
+    cache = 2 * 4 * 2 * 32 * 32 * 4  # There are two of this size, and 29 tokens.
+    assert sum(size for link, size in copies.items() if ">" in link) < 10 * cache, copies
+
+
 def wide_llama():
     backbone = models.LlamaBackbone(256, 6, 2, 256, 512, 1)
     return models.LlamaCausalLM(backbone, preprocessor=None)
