@@ -290,6 +290,8 @@ def _stage_ends(
     ends = stage_cuts.stage_ends(
         stages, engine.rows_of_a_slice(), engine.capacity, traced, sharding
     )
+    if request.is_undivided:  # It may call a part of the model, such as the encoder alone.
+        ends += [len(traced.operations)] * (engine.layout.stages - 1 - len(ends))
     if model is engine.template and len(ends) + 1 < engine.layout.stages:
         raise stage_cuts.CannotCut(
             f"A stage would be empty: the `call` of '{model.name}' can be cut in "

@@ -87,6 +87,7 @@ def generated(model, prompts=PROMPTS, stops=(3, 7)):
         (causal, {"stages": 2}),
         (llama, {"recompute": True}),
         (seq2seq, {"stages": 2}),
+        (seq2seq, {"stages": ["transformer_encoder_layer_0"]}),
     ],
 )
 def test_greedy_generation_is_one_devices(build, options):
@@ -172,7 +173,7 @@ def deep_bart():
 
 @needs_emulation
 def test_a_seq2seq_models_caches_stay_on_their_stages():
-    plain, parallel = pair(deep_bart, 3, stages=3)
+    plain, parallel = pair(deep_bart, 2, stages=["transformer_decoder_layer_1"])
     for model in plain, parallel:
         model.compile(sampler="greedy")
     given = np.arange(32) < [[3], [4]]
@@ -180,7 +181,7 @@ def test_a_seq2seq_models_caches_stay_on_their_stages():
     assert_close(generated(plain, prompts, None), generated(parallel, prompts, None))
     copies, _ = fakegpu.watch(lambda: generated(parallel, prompts, None))
     cache = 2 * 4 * 2 * 32 * 32 * 4  # There are two of this size, and 29 tokens.
-    assert sum(size for link, size in copies.items() if ">" in link) < 10 * cache, copies
+    assert sum(size for link, size in copies.items() if ">" in link) < 5 * cache, copies
 
 
 def wide_llama():
