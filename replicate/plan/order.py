@@ -209,7 +209,8 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
     kernel: dict[str, Action] = {}
     copy: dict[Stream, Action] = {}
     sent: dict[str, Action] = {}
-    in_use: dict[str, dict[Stream, None]] = collections.defaultdict(dict)  # since the last subgraph
+    # Each stream's latest copy to or from a device, since that device's last subgraph.
+    in_use: dict[str, dict[Stream, Action]] = collections.defaultdict(dict)
     for each, action in ((own, action) for own in in_order for action in own.actions):
         device, after = action.device, list[Action | None]()
         if action.work is Primitive.COPY:
@@ -218,11 +219,15 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
             after = [subgraph.get(pacer), copy.get(action.stream)]
             copy[action.stream] = sent[source] = action
             for end in action.ends if policy.packs else []:
-                in_use[end][action.stream] = None
+                in_use[end][action.stream] = action
         elif device in timetable.subgraphs:
             after, kernel[device] = [kernel.get(device)], action
             if each.subgraph:
-                after += [copy[stream] for stream in in_use.pop(device, {})]
+                # It waits for what it reads anyway, and a token could lag behind the sender's next
+                # launch. A small value proves nothing, as it may be sent out of turn.
+                reads = {slot for slot in action.reads if slot.name not in timetable.plan.small}
+                own = in_use.pop(device, {}).items()
+                after += [copy[stream] for stream, last in own if reads.isdisjoint(last.writes)]
                 subgraph[device] = action
         elif each not in timetable.followers:  # or the first pack would wait behind the last
             # The next batch must not hold up the weights, nor packed weights pile up.

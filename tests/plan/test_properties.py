@@ -240,9 +240,11 @@ def test_a_subgraph_is_queued_after_every_copy_that_is_listed_before_it(
     seed, layout, again, spread
 ):
     plan = Graph(seed, len(layout.replicas[0]), coupled=True).plan(layout, again, spread=spread)
-    waits, copies = {}, collections.defaultdict(set)
+    waits, copies, makers = {}, collections.defaultdict(set), {}
     for action in plan.actions:
-        waits[action] = set(action.after).union(*map(waits.get, action.after))
+        earlier = {*action.after, *(makers[slot] for slot in action.reads if slot in makers)}
+        waits[action] = earlier.union(*map(waits.get, earlier))
+        makers.update(dict.fromkeys(action.writes, action))
         if action.work is Primitive.COPY:
             for end in action.ends:
                 copies[end].add(action)

@@ -82,6 +82,19 @@ def test_a_table_that_would_not_fit_with_its_slots_stays_on_the_host(monkeypatch
     assert devices_of([large]) == {HOST} and devices_of(small) == set(DEVICES[:2])
 
 
+def test_a_gpu_that_is_sent_rows_waits_for_nothing_else_from_the_tables_owner(caplog):
+    """The owner would send its signal only when it had queued all its own work."""
+    parallel = parallelize(lambda: recommender([4096]), 3, weights_device="spread")
+    parallel.compile(jit_compile=True)
+    with caplog.at_level("DEBUG", "replicate"):
+        parallel.predict(IDS, verbose=0)
+    (owner,) = devices_of(tables_of(parallel))
+    plan = [record.args[0] for record in caplog.records if record.msg.startswith("A new plan")][-1]
+    others = [a for a in plan.actions if isinstance(a.work, Subgraph) and a.device != owner]
+    assert len({action.device for action in others} - {HOST}) == 2
+    assert not [each for action in others for each in action.after if each.issuer == owner]
+
+
 def test_the_whole_table_is_updated_without_waiting_for_any_gpu(caplog):
     plain, parallel = pair(lambda: recommender([4096]), 2)
     for model in plain, parallel:
