@@ -39,17 +39,17 @@ def without(plan: Plan, omit: Omit) -> Plan:
         own = [forms.get(slot.name) for slot in action.writes]
         is_update = isinstance(action.work, Update) and Omit.UPDATE in omit
         if is_update or not lost.isdisjoint(action.reads):
-            unread |= {slot: None for slot in action.reads if slot in real}
             lost.update(action.writes)
         elif not _is_omitted(action, plan, omit):
             twins[action] = twin
             real.update(action.writes)
         elif len(dtypes := {form and form[0] for form in own}) == 1 and (dtype := dtypes.pop()):
-            unread |= {slot: None for slot in action.reads if slot in real}
             blank = Repack(dtype, tuple(form[1] for form in own if form))
             twins[action] = Action(blank, action.device, [], action.writes, after=twin.after)
         else:
             twins[action] = twin
+        if twins.get(action) is not twin:  # It is gone, or has become a blank.
+            unread |= {slot: None for slot in action.reads if slot in real}
     return dataclasses.replace(plan, actions=list(twins.values()), unread=list(unread))
 
 
