@@ -4,6 +4,7 @@ Its loop stops on the whole batch, so neither routing nor the rules for rows can
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
 
@@ -85,8 +86,8 @@ class Generator:
                 for t in tensors_in(inputs)
             ]
         slices = [filled(inputs, own) for own in zip(*columns, strict=True)]
-        weights = sum(map(owners.bytes_of, self._template.weights))
-        fits = weights <= capacity.FULL * engine.capacity.total and not engine.options.recompute
+        needed = _bytes_in_a_loop(self._template)
+        fits = needed <= capacity.FULL * engine.capacity.total and not engine.options.recompute
         run = self._as_one_call if fits and engine.layout.stages == 1 else self._token_by_token
         try:
             results = run(slices, stops, replicas)
@@ -127,6 +128,22 @@ class Generator:
     def _compiles(self) -> bool:
         layers = keras_graphs.layers_in(self._template)
         return bool(self._jit_compile) and all(map(xla_support.supports_xla, layers))
+
+
+def _bytes_in_a_loop(model: keras.Model) -> int:
+    """Return the memory that the weights may take in a program that runs the whole loop.
+
+    XLA may dequantize, cast or merge them all once, before the loop, and transpose those copies.
+    """
+    layers = keras_graphs.layers_in(model)  # Each comes before those that it holds.
+    reader = {id(weight): layer for layer in layers for weight in layer.weights}
+    total = 0
+    for weight in model.weights:
+        layer = reader[id(weight)]
+        total += owners.bytes_of(weight)
+        if weight.dtype != layer.compute_dtype or getattr(layer, "lora_enabled", False):
+            total += 2 * math.prod(weight.shape) * tf.as_dtype(layer.compute_dtype).size
+    return total
 
 
 def _stops_in_padding(inputs: Nest, stops: Stops) -> bool:

@@ -184,20 +184,36 @@ def test_a_seq2seq_models_caches_stay_on_their_stages():
     assert sum(size for link, size in copies.items() if ">" in link) < 5 * cache, copies
 
 
-def wide_llama():
-    backbone = models.LlamaBackbone(256, 6, 2, 256, 512, 1)
+def wide_llama(dtype=None):
+    backbone = models.LlamaBackbone(256, 6, 2, 256, 512, 1, dtype=dtype)
     return models.LlamaCausalLM(backbone, preprocessor=None)
+
+
+def peak_of_generation(parallel):
+    parallel.compile(sampler="greedy")
+    tf.config.experimental.reset_memory_stats(DEVICES[1])
+    before = tf.config.experimental.get_memory_info(DEVICES[1])["current"]
+    generated(parallel, {name: value[:2] for name, value in PROMPTS.items()})
+    return tf.config.experimental.get_memory_info(DEVICES[1])["peak"] - before
 
 
 @needs_emulation
 def test_a_gpu_that_generates_holds_the_weights_once():
-    parallel, device = parallelize(wide_llama, 2), DEVICES[1]
-    parallel.compile(sampler="greedy")
-    tf.config.experimental.reset_memory_stats(device)
-    before = tf.config.experimental.get_memory_info(device)["current"]
-    generated(parallel)
-    peak = tf.config.experimental.get_memory_info(device)["peak"] - before
-    assert 1 <= peak / (4 * parallel.count_params()) < 1.4
+    parallel = parallelize(wide_llama, 2)
+    assert 1 <= peak_of_generation(parallel) / (4 * parallel.count_params()) < 1.4
+
+
+@needs_emulation
+@pytest.mark.parametrize("kind, megabytes", [("int8", 10), ("mixed_bfloat16", 20)])
+def test_generation_fits_where_the_weights_do_but_their_converted_copies_do_not(
+    kind, megabytes, monkeypatch
+):
+    limits = dict.fromkeys(tf_devices.memory_limits(), megabytes * 2**20)
+    monkeypatch.setattr(tf_devices, "memory_limits", lambda: limits)
+    parallel = parallelize(lambda: wide_llama(None if kind == "int8" else kind), 2)
+    if kind == "int8":
+        parallel.quantize(kind)
+    assert peak_of_generation(parallel) < megabytes * 2**20
 
 
 @pytest.mark.parametrize("stages", [1, 2])
