@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from replicate._compat import keras_graphs
+from replicate._compat import keras_graphs, keras_variables
 from replicate.frontend import out_of_memory, paper, routing, staged_generation
 from replicate.ir.layout import Layout
 from replicate.parameters import owners, xla_support
@@ -22,7 +22,7 @@ from replicate.runtime.options import Request
 from replicate.runtime.slices import slice_sizes
 from replicate.runtime.tape import recorded_outputs
 from replicate.runtime.weight_cache import CacheUser
-from replicate.tracing import trace
+from replicate.tracing import noise, trace
 from replicate.tracing.tensors import Nest, filled, tensors_in
 
 MAKER = "make_generate_function"
@@ -43,6 +43,7 @@ class Generator:
         self._state: Hashable = None
         self._functions: dict[Hashable, Callable[[Nest], Nest]] = {}
         self._user = CacheUser()
+        self._seed_copies: dict[int, list[tf.Variable]] = {}  # by the number of the slice
 
     def __call__(self, inputs: Nest, stop_token_ids: Sequence[int] | None = None) -> Nest:
         engine, template = self._engine, self._template
@@ -50,6 +51,7 @@ class Generator:
         state = template.sampler, engine.options, *((id(v), owners.of(v)) for v in template.weights)
         if state != self._state:  # as after `enable_lora` or `quantize`
             self._state, self._functions, self._user = state, {}, CacheUser()
+            self._seed_copies = {}
         work = paper.Workload("predict_step", (inputs,), self._jit_compile)
         with out_of_memory.explained(engine, lambda: work), tf.device(engine.layout.host):
             inputs = keras.tree.map_structure(_as_tensor, inputs)
@@ -99,11 +101,25 @@ class Generator:
     def _token_by_token(
         self, slices: list[Nest], stops: Stops, replicas: Sequence[tuple[str, ...]]
     ) -> list[Nest]:
-        host, results = self._engine.layout.host, []
-        for own, stages in zip(slices, replicas, strict=False):
+        host, results, compiled = self._engine.layout.host, [], self._compiles()
+        # Loops that shared the sampler's seeds would run one after another.
+        seeds = [[], *(self._own_seeds(number) for number in range(1, len(slices)))]
+        for own, stages, own_seeds in zip(slices, replicas, seeds, strict=False):
             engine = self._engine.of_one_replica(Layout(host, (stages,)), host)
-            results.append(staged_generation.generate_step(engine, own, stops, self._compiles()))
+            with keras_variables.stored_in(own_seeds):
+                results.append(staged_generation.generate_step(engine, own, stops, compiled))
         return results
+
+    def _own_seeds(self, number: int) -> list[tuple[keras.Variable, tf.Variable]]:
+        """Pair each of the sampler's seeds with a copy that is set to that slice's stream."""
+        seeds = self._template.sampler.variables
+        if number not in self._seed_copies:
+            with tf.init_scope(), tf.device(self._engine.layout.host):
+                self._seed_copies[number] = list(map(keras_variables.copy_of, seeds))
+        pairs = list(zip(seeds, self._seed_copies[number], strict=True))
+        for seed, copy in pairs:
+            copy.assign(noise.on_stream(tf.convert_to_tensor(seed), number))
+        return pairs
 
     def _as_one_call(
         self, slices: list[Nest], stops: Stops, replicas: Sequence[tuple[str, ...]]

@@ -235,6 +235,23 @@ def test_each_slice_and_each_call_samples_its_own_tokens(options):
     assert len(np.unique(rows, axis=0)) == 8 and all(len(set(row)) > 2 for row in rows)
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_no_replicas_loop_waits_for_anothers_random_numbers(jit_compile):
+    parallel = parallelize(causal, stages=2)
+    parallel.compile(sampler=keras_hub.samplers.RandomSampler(seed=1), jit_compile=jit_compile)
+    generated(parallel)
+    (function,) = parallel.make_generate_function()._functions.values()
+    graph = function.get_concrete_function(PROMPTS).graph
+    first, second = (op for op in graph.get_operations() if op.type.endswith("While"))
+    earlier, stack = set(), [second]
+    while stack:
+        op = stack.pop()
+        new = {*op.control_inputs, *(tensor.op for tensor in op.inputs)} - earlier
+        earlier |= new
+        stack += new
+    assert first not in earlier
+
+
 @needs_emulation
 def test_a_lora_step_moves_only_the_adapters():
     def build():
