@@ -41,6 +41,7 @@ class Cut(NamedTuple):
     weights: list[tuple[keras.Variable, int]]
     output_axis: int  # Axes are counted from the end.
     lengths: list[int]
+    size: int  # These are the matrix's bytes in its arithmetic, which makes floats of int8.
 
 
 def cut_of(layer: keras.Operation, kwargs: Mapping[str, object], capacity: Capacity) -> Cut | None:
@@ -64,7 +65,7 @@ def cut_of(layer: keras.Operation, kwargs: Mapping[str, object], capacity: Capac
     step -= step % _ALIGNMENT if step > _ALIGNMENT else 0
     lengths = [min(step, length - start) for start in range(0, length, step)]
     companions = [(v, a) for v, a in companions if len(v.shape) >= -a and v.shape[a] == length]
-    return Cut([(matrix, axis), *companions], output_axis, lengths)
+    return Cut([(matrix, axis), *companions], output_axis, lengths, size)
 
 
 def _axes(

@@ -25,15 +25,17 @@ def of(layout: Layout, group: ProcessGroup) -> Capacity:
 def bytes_on_devices(trace: Trace, differentiated: bool) -> tuple[int, int]:
     """Return the size of the weights that the devices read, and of the largest that is in blocks.
 
-    Both count the gradients.
+    Both count the gradients, and neither is less than an int8 layer's size in floats, for XLA may
+    convert all of its blocks at once.
     """
-    cut, total, largest = {block.of for block in trace.recorder.blocks.found.values()}, 0, 0
+    blocks = trace.recorder.blocks
+    cut, total, largest = {block.of for block in blocks.found.values()}, 0, blocks.largest
     for variable, tensor in trace.variables.inputs.values():
         size = bytes_of(variable) * (1 + (differentiated and variable.trainable))
         roles = {trace.roles.get(op.name) for op in tensor.consumers()}
         total += size if tensor.name in cut or roles - {Role.LOOKUP} else 0
         largest = max(largest, size * (tensor.name in cut))
-    return total, largest
+    return max(total, largest), largest
 
 
 def check_each_weight_fits(program: Program, capacity: Capacity, differentiated: bool) -> None:

@@ -21,6 +21,7 @@ class Blocks:
         self.found: dict[str, Block] = {}  # by the tensor's name
         # The position at which each block is first used, by its variable's id and its number
         self.starts: dict[tuple[int, int], int] = {}
+        self.largest = 0  # the size of the largest cut
 
     def call(self, layer: keras.Layer, cut: Cut, call: Callable[[], Nest]) -> Nest:
         """Call the layer on each block, join the results, and then apply its activation."""
@@ -30,7 +31,7 @@ class Blocks:
         keys, activation = [id(v) for v, _ in cut.weights], getattr(layer, "activation", None)
         pairs = zip(wholes, cut.weights, strict=True)
         columns = [self._split(whole, axis, cut.lengths) for whole, (_, axis) in pairs]
-        parts = []
+        self.largest, parts = max(self.largest, cut.size), []
         for number, blocks in enumerate(zip(*columns, strict=True)):
             self.starts.setdefault((keys[0], number), self._graph.num_operations())
             own: dict[str, object] = {"activation": keras.activations.linear} if activation else {}

@@ -105,9 +105,16 @@ def test_a_tape_gets_the_whole_gradient():
     assert_close(*map(gradients, pair(einsum, 2)))
 
 
-def test_a_layer_wider_than_a_gpu_turns_recompute_on_and_says_so():
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_layer_wider_than_a_gpu_turns_recompute_on_and_says_so(quantized):
+    def build():
+        model = dense(800)
+        if quantized:
+            model.get_layer("wide").quantize("int8")
+        return model
+
     with our_warnings() as warned:
-        plain, parallel = pair(lambda: dense(800), 2)
+        plain, parallel = pair(build, 2)
         assert_close(plain.predict_on_batch(X), parallel.predict_on_batch(X))
     assert len(warned) == 1 and "needs 50.00 KB, and a GPU has 64.00 KB" in warned[0]
     assert parallel._engine.policy.reshard_after_forward
