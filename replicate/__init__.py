@@ -6,10 +6,12 @@ from replicate.diagnostics.memory import estimate_memory
 from replicate.diagnostics.profile import profile
 from replicate.diagnostics.verify import verify
 from replicate.util.devices import simulate_gpus
+from replicate.util.notices import ReplicateWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ReplicateWarning",
     "estimate_memory",
     "join_cluster",
     "load_model",

@@ -128,9 +128,7 @@ def our_warnings():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield messages
-    messages += [
-        str(w.message) for w in caught if Path(w.filename).is_relative_to(ROOT / "replicate")
-    ]
+    messages += [str(w.message) for w in caught if w.category is replicate.ReplicateWarning]
 
 
 def assert_notices(messages, *beginnings):

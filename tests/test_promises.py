@@ -53,7 +53,7 @@ def test_released_signatures(name):
 
 def test_what_is_exported_is_listed_above():
     exported = replicate.__all__ + [f"dask.{name}" for name in replicate.dask.__all__]
-    assert set(exported) == set(RELEASED)
+    assert set(exported) == {*RELEASED, "ReplicateWarning"}
 
 
 def arrays(name):

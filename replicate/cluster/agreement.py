@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import warnings
 import zlib
 from collections.abc import Callable, Iterable
 
@@ -19,6 +18,7 @@ from replicate.runtime.engine import Engine
 from replicate.tracing import ops
 from replicate.tracing.tensors import Nest
 from replicate.util import termination
+from replicate.util.notices import warn
 
 _ROOM = 3
 _POINTS = (
@@ -108,10 +108,9 @@ def check_same_code(
         if not any(op.type in ops.PYTHON for op in ops.within(graph.get_operations())):
             return
     if held:
-        warnings.warn(
+        warn(
             f"The workers may compute different things, which cannot be checked here: {held}. "
-            f"If that bears on the result, it is wrong. {_ADVICE}",
-            stacklevel=1,
+            f"If that bears on the result, it is wrong. {_ADVICE}"
         )
 
 

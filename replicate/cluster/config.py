@@ -3,9 +3,9 @@
 import dataclasses
 import json
 import re
-import warnings
 
 from replicate.util import limits
+from replicate.util.notices import warn
 
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 _TRAINING_JOBS = ("chief", "master", "worker")
@@ -59,10 +59,9 @@ def parse(text: str) -> Config | None:
             "in TF_CONFIG. Ask for less."
         )
     if task.get("type") == "evaluator":
-        warnings.warn(
+        warn(
             "TF_CONFIG makes this process an evaluator, so it works alone, as its own chief. Give "
-            "it a script that only reads the checkpoints: one that trains would overwrite them.",
-            stacklevel=4,
+            "it a script that only reads the checkpoints: one that trains would overwrite them."
         )
         return None
     own = f"{task.get('type')} {task.get('index', 0)}"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 
 from replicate.cluster import config
 from replicate.cluster import slurm as srun
@@ -10,6 +9,7 @@ from replicate.cluster.connection import Connection
 from replicate.cluster.process_group import ClusterGroup
 from replicate.cluster.saves import Saves
 from replicate.util import devices, limits
+from replicate.util.notices import warn
 
 _joined: list[ClusterGroup] = []
 
@@ -63,16 +63,14 @@ def _find(slurm: bool) -> config.Config | None:
         return srun.cluster()
     text = os.environ.get("TF_CONFIG", "")
     if not text and srun.tasks() > 1:
-        warnings.warn(
+        warn(
             f"This is one of {srun.tasks()} tasks under `srun`, and it trains alone, as its own "
-            "chief. To have them train one model, call `join_cluster(slurm=True)`.",
-            stacklevel=3,
+            "chief. To have them train one model, call `join_cluster(slurm=True)`."
         )
     elif not text and slurm and srun.is_outside_its_step():
-        warnings.warn(
+        warn(
             "This job has asked SLURM for several tasks, but this process is the only one, and "
-            "trains alone. Start it with `srun`.",
-            stacklevel=3,
+            "trains alone. Start it with `srun`."
         )
     return config.parse(text)
 

@@ -7,7 +7,6 @@ what it has saved, and the others read that through TensorFlow's server.
 import contextlib
 import os
 import time
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ import tensorflow as tf
 from replicate._compat import tf_servers
 from replicate.cluster import state
 from replicate.cluster.connection import BEGUN, Connection
+from replicate.util.notices import warn
 
 _SAVED = "replicate_saves"
 _POLL_SECONDS = 0.05
@@ -69,10 +69,9 @@ class Saves:
                 if begun > int(self._connection.begun) or entry in saved.split(b"\0"):
                     return
                 if time.monotonic() > deadline:
-                    return warnings.warn(
+                    return warn(
                         f"After {self._connection.timeout:g} s the chief has not saved "
                         f"{filepath!r}, so the file may be missing or old. Save under one path on "
-                        "all workers, or allow longer with `join_cluster(timeout=...)`.",
-                        stacklevel=1,
+                        "all workers, or allow longer with `join_cluster(timeout=...)`."
                     )
                 time.sleep(_POLL_SECONDS)

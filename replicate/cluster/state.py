@@ -1,7 +1,6 @@
 """Start every process from the chief's variables, and see that they stay together."""
 
 import math
-import warnings
 
 import keras
 import numpy as np
@@ -12,6 +11,7 @@ from replicate.cluster import agreement, batches, packing, settings
 from replicate.cluster.connection import Connection
 from replicate.parameters import layer_traits, owners
 from replicate.parameters.optimizer_state import optimizers_of
+from replicate.util.notices import warn
 
 _ROUNDINGS = 8  # in one update of one element, at most
 
@@ -38,7 +38,7 @@ def note_learning_rates(connection: Connection, template: keras.Model) -> None:
         and not connection.index
         and not any(o.iterations.numpy() for o in optimizers_of(template))
     ):
-        warnings.warn(f"The workers differ: {found}. All take the chief's.", stacklevel=1)
+        warn(f"The workers differ: {found}. All take the chief's.")
 
 
 def check_together(connection: Connection, template: keras.Model, epoch: int, steps: int) -> None:

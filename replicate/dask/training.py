@@ -4,7 +4,6 @@ import collections
 import contextlib
 import inspect
 import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +17,7 @@ from replicate.cluster import processes
 from replicate.dask.streaming import ChunkStream, chunks_of
 from replicate.dask.trainer import PeerLostError, TrainingJob, supervise
 from replicate.util import limits
+from replicate.util.notices import warn
 
 _BUILD_OPTIONS = set(inspect.signature(to_multi_gpu).parameters) - {"model"}
 _SECONDS_TO_STOP = 60
@@ -79,7 +79,7 @@ def fit(
 
     places = _places(client)
     if not all(gpus for _, gpus in places.values()) and not {"gpus", "devices"} & set(build):
-        warnings.warn("Some Dask workers have no GPU, and will train on their CPU.", stacklevel=2)
+        warn("Some Dask workers have no GPU, and will train on their CPU.")
     # As bytes, or Dask would compute the collections and pass the results.
     payload = client.scatter([cloudpickle.dumps(job), cloudpickle.dumps(data)], hash=False)
     with client.as_current(), _running(client, places, payload) as tasks:

@@ -1,13 +1,14 @@
 """Read the weight files of Keras 2's `multi_gpu_model`, which hold the template as one layer."""
 
 import itertools
-import warnings
 from typing import Any
 
 import h5py
 import keras
 import numpy as np
 import tensorflow as tf
+
+from replicate.util.notices import warn
 
 Saved = list[tuple[str, Any]]  # each array, after the name of its layer
 
@@ -84,7 +85,7 @@ def load(template: keras.Model, saved: Saved, by_name: bool, skip_mismatch: bool
                 f"{message} No weight was changed. Give your layers those names, or pass "
                 "`by_name=True, skip_mismatch=True` to restore those that match."
             )
-        warnings.warn(message, stacklevel=3)
+        warn(message)
     for weight, array in pairs:
         weight.assign(array)
 

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 
 import keras
@@ -31,7 +30,7 @@ from replicate.runtime.weight_cache import CacheUser
 from replicate.tracing import ops, trace
 from replicate.tracing.tensors import Nest, tensors_in
 from replicate.util import waiting
-from replicate.util.notices import logger
+from replicate.util.notices import logger, warn
 from replicate.util.overrides import Scope, current, overridden
 
 
@@ -322,7 +321,7 @@ class Steps:
         else:
             recorded_outputs(run, differentiable=False)
             if training:
-                warnings.warn("The model does not have any trainable weights.", stacklevel=2)
+                warn("The model does not have any trainable weights.")
         return template.get_metrics_result()
 
     def _planned_update(

@@ -1,5 +1,6 @@
 """Give each of a model's warnings once, however often the model is traced or called."""
 
+import inspect
 import logging
 import textwrap
 import warnings
@@ -7,6 +8,31 @@ import warnings
 logger = logging.getLogger("replicate")
 
 ON_ONE_DEVICE = "a whole call, or its gradient, that runs on one device"  # what a notice is about
+
+# A notice is put down to the nearest caller that is in none of these packages.
+_BETWEEN = frozenset(
+    "concurrent contextlib functools keras keras_hub replicate tensorflow threading".split()
+)
+
+
+class ReplicateWarning(UserWarning):
+    """This is the class of every warning that replicate gives. It points at your own line.
+
+    Examples:
+        >>> import warnings
+        >>> warnings.filterwarnings("once", category=replicate.ReplicateWarning)
+    """
+
+
+def warn(message: str) -> None:
+    """Give a `ReplicateWarning`, at the line of the user's that led here."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _BETWEEN and "__autograph_generated" not in frame.f_code.co_filename:
+            break
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ReplicateWarning, stacklevel=level)
 
 
 class Notices:
@@ -31,7 +57,7 @@ class Notices:
         """Warn of an intended difference, which `strict=True` allows."""
         if (about or message) not in self._given:
             self._given.add(about or message)
-            warnings.warn(message, UserWarning, stacklevel=2)
+            warn(message)
 
 
 def summary_of(error: BaseException) -> str:

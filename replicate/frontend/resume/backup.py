@@ -6,7 +6,6 @@ Both are in one file, so one rename publishes them, and no kill can leave them a
 import functools
 import json
 import tempfile
-import warnings
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +18,7 @@ import tensorflow as tf
 from replicate._compat import keras_loops, keras_saving
 from replicate.frontend import checkpoints
 from replicate.frontend.resume.progress import Progress
-from replicate.util.notices import logger, summary_of
+from replicate.util.notices import logger, summary_of, warn
 from replicate.util.overrides import Scope, overridden
 
 _DATASET, _CHECKSUM = "replicate_progress", "crc32"
@@ -51,7 +50,7 @@ class Backup:
         )
         damage = _damage(*latest)
         if damage and all(map(tf.io.gfile.exists, earlier)) and not _damage(*earlier):
-            warnings.warn(f"{damage} The run goes on from the backup before it.", stacklevel=1)
+            warn(f"{damage} The run goes on from the backup before it.")
             for source, target in zip(earlier, latest, strict=True):
                 tf.io.gfile.copy(source, target, overwrite=True)
             return ""

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import math
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +18,7 @@ from replicate.frontend.resume.backup import Backup
 from replicate.frontend.resume.progress import Arrays, Progress
 from replicate.runtime.engine import Engine
 from replicate.util import termination
+from replicate.util.notices import warn
 
 Logs = dict[str, Any] | None
 
@@ -123,12 +123,11 @@ class _Fit:
     def _check_batching(self, resumed: Progress) -> None:
         for name, was in resumed.batching.items():
             if resumed.batch and was != self.now.batching[name]:
-                warnings.warn(
+                warn(
                     f"The backup was made {resumed.batch} batches into epoch {resumed.epoch + 1}, "
                     f"with {name}: {was}. Received: {self.now.batching[name]}. That epoch starts "
                     "again from the backup's weights, so some rows are seen twice. To go on from "
-                    "the next step, stop now and run as before.",
-                    stacklevel=1,
+                    "the next step, stop now and run as before."
                 )
                 resumed.batch = 0
                 del resumed.arrays["metrics"]
@@ -167,10 +166,9 @@ class _Fit:
             self.model.load_weights(self._source.weights)
         self.process_group.take_chiefs(template)
         for name in progress.restore_model_state(template, resumed.arrays):
-            warnings.warn(
+            warn(
                 f"The backup's {name} do not fit '{template.name}', and start afresh in the middle "
-                "of an epoch. If the model is as it was, run one batch through it before `fit`.",
-                stacklevel=1,
+                "of an epoch. If the model is as it was, run one batch through it before `fit`."
             )
         self.now.batch, self.now.logs = resumed.batch, resumed.logs
 
