@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from replicate._compat import keras_training
 from replicate.cluster.membership import current_group
 from replicate.cluster.model import ClusterModel
 from replicate.frontend import out_of_memory
@@ -120,10 +121,7 @@ def load_model(
     def load() -> keras.Model:
         return keras.saving.load_model(path, custom_objects, compile, safe_mode)
 
-    parallel = to_multi_gpu(load, gpus, **options)
-    # A template is always saved with `jit_compile` off, which is not the user's choice.
-    parallel.jit_compile = "auto"
-    return parallel
+    return to_multi_gpu(load, gpus, **options)
 
 
 def _stages_from(stages: Any) -> int | tuple[str, ...]:
@@ -156,6 +154,12 @@ def _template_from(model: Any, batch_size: int | None) -> keras.Model:
                 f"{expected} Received: a function that returned {model!r}. End it with "
                 "`return model`."
             )
+    if strategy := keras_training.strategy_of(model):
+        raise ValueError(
+            f"Expected a model with ordinary variables. Received: '{model.name}', which was made "
+            f"in the scope of a `tf.distribute` {type(strategy).__name__}. Build it outside that "
+            "scope, or save it and open the file with `replicate.load_model`."
+        )
     return model.template if isinstance(model, ParallelModel) else model
 
 

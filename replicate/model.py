@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_tapes
-from replicate.frontend import checkpoints, methods, old_weights, paper, routing
+from replicate.frontend import checkpoints, methods, old_weights, paper, routing, savers
 from replicate.frontend.replicas import Replicas
 from replicate.frontend.summary import describe
 from replicate.frontend.trainer import ParallelTrainer
@@ -23,6 +23,7 @@ from replicate.runtime.update import take_over_optimizers
 from replicate.tracing.tensors import tensors_in
 from replicate.util import devices
 from replicate.util.devices import check_no_strategy
+from replicate.util.shortcuts import Shortcut
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class ParallelModel(ParallelTrainer):
     ) -> None:
         super().__init__(template, options, process_group)
         self.__dict__.update(_taped_calls=0, _replicas=Replicas(self._engine))
+        savers.install(template, self._engine.layout.host)
 
     def __repr__(self) -> str:
         return f"<ParallelModel name={self.name}, devices={self._engine.layout.devices}>"
@@ -84,8 +86,9 @@ class ParallelModel(ParallelTrainer):
         """
         host, calls = self._engine.layout.host, self._taped_calls + 1
         self._taped_calls = calls
-        # The search takes a while, so an eager loop makes it ever more rarely.
         is_away = self._engine.options.spread or host != devices.default()
+        is_away &= self._engine.policy.uses(Shortcut.LOOP_OPTIMIZER)
+        # The search takes a while, so an eager loop makes it ever more rarely.
         if is_away and (tf.inside_function() or calls.bit_count() == 1):
             take_over_optimizers(self.template.weights, host)
 

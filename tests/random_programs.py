@@ -5,16 +5,23 @@ A second number is the seed to start from.
 
 import collections
 import itertools
+import os
 import random
 import sys
+import time
+from typing import NamedTuple
+from unittest import mock
 
 if __name__ == "__main__":
     import tests.conftest  # noqa: F401  (it makes the devices)
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
+from keras import optimizers
 
+from replicate.util import shortcuts
 from tests.rig import assert_close, our_warnings, parallelize, reference, seeded
 
 STEPS, WIDTH = 4, 6
@@ -223,41 +230,84 @@ def leaves_a_tensor(layer, x):
 EFFECTS = [reads_then_assigns, assigns_twice, assigns_on_a_condition, counts, logs, leaves_a_tensor]
 
 
+class Move(NamedTuple):
+    """One op of a layer. It is drawn beforehand, so that a call has only the effects it names."""
+
+    other: int
+    turn: tuple
+    view: object
+    order: tuple
+    op: object
+    axis: int
+    is_static: bool
+    penalty: object
+    update: object
+    effect: object
+    multiplies: bool
+
+    @classmethod
+    def drawn(cls, choose, made):
+        other, turn = choose.randrange(made), choose.choice([(0, 1, 2), (0, 1, 2), (1, 0, 2)])
+        rank = len((view := choose.choice(VIEWS))(1, 1))
+        order = tuple(choose.sample(range(rank), rank))
+        op = choose.choice(choose.choice([OPS, OPS, OPS, OPS, STATIC_OPS, CUSTOM_GRADIENTS]))
+        axis = choose.choice([0, 0, 1]) if op in STATIC_OPS else choose.randrange(rank)
+        extra = choose.randrange(6)
+        penalty = choose.choice(PENALTIES) if extra == 0 else None
+        update = choose.choice(UPDATES) if extra == 1 else None
+        effect = choose.choice(EFFECTS) if choose.random() < 0.2 else None
+        return cls(
+            other, turn, view, order, op, axis, op in STATIC_OPS, penalty, update, effect, extra < 4
+        )
+
+    def in_a_view(self, x, y):
+        if self.is_static:  # A view would hide the static lengths.
+            return tf.ensure_shape(self.op(x, y, self.axis), x.shape)
+        turn, order, view = list(self.turn), list(self.order), self.view(length(x, 0), length(x, 1))
+        a, b = (tf.transpose(tf.reshape(tf.transpose(t, turn), view), order) for t in (x, y))
+        result = tf.transpose(self.op(a, b, self.axis), np.argsort(order))
+        back = tf.transpose(tf.reshape(result, tf.shape(tf.transpose(x, turn))), turn)
+        return tf.ensure_shape(back, x.shape)
+
+
 class RandomLayer(keras.Layer):
     def __init__(self, seed, **kwargs):
         super().__init__(**kwargs)
-        self.seed, self.calls, self.log, self.left = seed, 0, [], 0.0
-        self.kernel = self.add_weight((WIDTH, WIDTH), "glorot_uniform")
+        choose, self.calls, self.log, self.left = random.Random(seed), 0, [], 0.0
+        vars(self)["moves"] = tuple(Move.drawn(choose, n + 1) for n in range(choose.randint(2, 4)))
+
+    def build(self, shape):
+        self.kernel = self.add_weight((WIDTH, WIDTH), keras.initializers.GlorotUniform(0))
         self.state = self.add_weight((WIDTH,), "zeros", trainable=False)
 
     def compute_output_shape(self, shape):
         return shape
 
     def call(self, x):
-        choose, made = random.Random(self.seed), [x]
-        for _ in range(choose.randint(2, 4)):
-            x = self.apply_in_a_view(choose, x, choose.choice(made))
-            extra = choose.randrange(6)
-            if extra == 0:
-                self.add_loss(choose.choice(PENALTIES)(x))
-            elif extra == 1:
-                self.state.assign(choose.choice(UPDATES)(self.state.value, x))
-            if choose.random() < 0.2:
-                x = choose.choice(EFFECTS)(self, x)
-            made.append(x := tf.tanh(x @ self.kernel + self.state) if extra < 4 else x)
+        made = [x]
+        for move in self.moves:
+            x = Move.in_a_view(move, x, made[move.other])
+            if move.penalty:
+                self.add_loss(move.penalty(x))
+            if move.update:
+                self.state.assign(move.update(self.state.value, x))
+            if move.effect:
+                x = move.effect(self, x)
+            made.append(x := tf.tanh(x @ self.kernel + self.state) if move.multiplies else x)
         return x
 
-    def apply_in_a_view(self, choose, x, y):
-        turn = choose.choice([[0, 1, 2], [0, 1, 2], [1, 0, 2]])
-        view = choose.choice(VIEWS)(length(x, 0), length(x, 1))
-        order = choose.sample(range(len(view)), len(view))
-        a, b = (tf.transpose(tf.reshape(tf.transpose(t, turn), view), order) for t in (x, y))
-        op = choose.choice(choose.choice([OPS, OPS, OPS, OPS, STATIC_OPS, CUSTOM_GRADIENTS]))
-        if op in STATIC_OPS:  # a view would hide the static lengths
-            return tf.ensure_shape(op(x, y, choose.choice([0, 0, 1])), x.shape)
-        result = tf.transpose(op(a, b, choose.randrange(len(view))), np.argsort(order))
-        back = tf.transpose(tf.reshape(result, tf.shape(tf.transpose(x, turn))), turn)
-        return tf.ensure_shape(back, x.shape)
+
+class Unbuilt(keras.Model):
+    """Its weights are made in its first step."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def call(self, x):
+        for layer in self.body:
+            x = layer(x)
+        return x
 
 
 def sources_of(model):
@@ -312,6 +362,87 @@ def forward_mode(model, layer, x, y):
     return forward.jvp(outputs, "zero")
 
 
+OPTIMIZERS = [
+    lambda: optimizers.SGD(0.05),
+    lambda: optimizers.SGD(0.05, momentum=0.9, global_clipnorm=0.5),
+    lambda: optimizers.Adam(0.02, epsilon=1e-2),
+    lambda: optimizers.AdamW(0.02, epsilon=1e-2, use_ema=True),
+    lambda: optimizers.Nadam(0.02, epsilon=1e-2),
+    lambda: optimizers.RMSprop(0.02, epsilon=1e-2, gradient_accumulation_steps=2),
+    lambda: optimizers.Adagrad(0.05),
+]
+
+
+class Loader(keras.utils.PyDataset):
+    """It draws from NumPy's generator in threads, while the step is traced."""
+
+    def __init__(self, x, y):
+        super().__init__(workers=2)
+        self.x, self.y, self.drawn = x, y, []
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        time.sleep(0.02 * index)
+        self.drawn.append(np.random.rand())
+        return self.x + index / 4, self.y
+
+
+def checked_mse(y, predicted):
+    return tf.debugging.check_numerics(tf.reduce_mean(tf.square(y - predicted), -1), "the loss")
+
+
+class Fit(NamedTuple):
+    """A way to run `fit`."""
+
+    is_built: bool
+    steps_per_execution: int
+    scales_loss: bool
+    optimizer: object
+    has_loader: bool
+    fails: bool
+    jit_compile: object
+
+    @classmethod
+    def drawn(cls, choose):
+        def one_in(count):
+            return not choose.randrange(count)
+
+        steps, optimizer = choose.choice([1, 1, 2]), choose.choice(OPTIMIZERS)
+        return cls(
+            one_in(2), steps, one_in(3), optimizer, one_in(3), one_in(3), one_in(5) and "auto"
+        )
+
+    def __call__(self, model, layer, x, y):
+        optimizer = self.optimizer()
+        if self.scales_loss:
+            optimizer = optimizers.LossScaleOptimizer(optimizer, initial_scale=8.0)
+        settings = {
+            "steps_per_execution": self.steps_per_execution,
+            "jit_compile": self.jit_compile,
+        }
+        model.compile(optimizer, checked_mse if self.fails else "mse", **settings)
+        loader = Loader(x.numpy(), y.numpy())
+        batches = (
+            np.concatenate(part) for part in zip(*map(loader.__getitem__, range(4)), strict=True)
+        )
+        data = [loader] if self.has_loader else [*batches, len(x)]
+        logs = model.fit(*data, shuffle=False, verbose=0).history
+        assert len(set(loader.drawn)) == len(loader.drawn)
+        results = logs, model.get_weights(), layer.calls
+        if self.fails:
+            self.assert_refuses(model, x, y * np.nan)
+        return results
+
+    def assert_refuses(self, model, x, y):
+        state = [*model.trainable_weights, *(v for v in model.optimizer.variables if len(v.shape))]
+        before = [variable.numpy() for variable in state]
+        with pytest.raises(tf.errors.InvalidArgumentError, match="the loss"):
+            model.train_on_batch(x, y)
+        assert_close(before, state, 0)
+
+
 STEP_WAYS = [step, step_of_known_size, step_of_known_size]
 WAYS = [*STEP_WAYS, tape, tape, of_a_penalty(gradient), of_a_penalty(jacobian), forward_mode]
 PLACEMENTS = [
@@ -323,6 +454,9 @@ PLACEMENTS = [
 ]
 
 
+SWITCHES = ["all", *(shortcut.value for shortcut in shortcuts.Shortcut)]
+
+
 class NotAProgram(Exception):
     """Keras itself cannot run it, or gets no finite result."""
 
@@ -332,25 +466,34 @@ def check(seed):
     choose = random.Random(seed)
     rows, steps = choose.choice([1, 2, 5, 7, 8]), choose.choice([STEPS, None])
     (count, options), way = choose.choice(PLACEMENTS), choose.choice(WAYS)
+    if is_fit := choose.random() < 0.5:
+        way = Fit.drawn(choose)
+        count, options = choose.choice([(count, options)] * 3 + [(2, {"weights_device": "auto"})])
+    switch = choose.choice([*SWITCHES, *[""] * len(SWITCHES)])
     numbers = np.random.default_rng(seed)
     x, y = (tf.constant(numbers.normal(size=(rows, STEPS, n)), tf.float32) for n in (3, 2))
 
     def build():
-        inputs = keras.Input((steps, 3))
-        hidden = RandomLayer(seed, name="random")(keras.layers.Dense(WIDTH, name="first")(inputs))
-        outputs = keras.layers.Dense(2, "tanh")(hidden)
-        return keras.Model(inputs, outputs if way in STEP_WAYS else [hidden, outputs])
+        first = keras.layers.Dense(WIDTH, name="first")
+        own, last = RandomLayer(seed, name="random"), keras.layers.Dense(2, "tanh")
+        if is_fit and not way.is_built:
+            return Unbuilt([first, own, last])
+        hidden = own(first(inputs := keras.Input((steps, 3))))
+        return keras.Model(
+            inputs, last(hidden) if is_fit or way in STEP_WAYS else [hidden, last(hidden)]
+        )
 
     def results(model):
         layer = model.get_layer("random")
-        return way(model, layer, x, y), model.get_weights(), layer.calls, len(layer.log)
+        found = way(model, layer, x, y)
+        return found if is_fit else (found, model.get_weights(), layer.calls, len(layer.log))
 
     try:
         want = results(reference(build))
         assert_close(want, want)
     except Exception as error:
         raise NotAProgram from error
-    with our_warnings() as notices:
+    with our_warnings() as notices, mock.patch.dict(os.environ, {shortcuts.VARIABLE: switch}):
         got = results(parallelize(seeded(build), count, **options))
     assert_close(want, got, 2e-4)
     return notices

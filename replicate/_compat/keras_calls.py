@@ -24,6 +24,11 @@ def is_set_by_a_call(name: str) -> bool:
     return name in (*own, "_recurrent_dropout_mask") or is_for_tracking(name)
 
 
+def is_rematerialized(operation: keras.Operation) -> bool:
+    """Tell whether it was made in a `keras.RematScope`, so that its gradient calls it again."""
+    return getattr(operation, "_remat_mode", None) is not None
+
+
 def accept_any_arguments(layer: keras.Layer) -> None:
     layer._convert_input_args = False
     layer._allow_non_tensor_positional_args = True

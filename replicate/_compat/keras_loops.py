@@ -24,24 +24,31 @@ class SeesItsData:
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         if iterator is not None:
             adapter = iterator.data_adapter
-            # Older versions of Keras shuffle by each process's own seed.
-            by_own_seed = getattr(adapter, "_shuffle", False) and not hasattr(adapter, "_epoch")
-            if seeds := by_own_seed and self._agree_on_seeds(context.global_seed()):
-                iterator._get_iterator = lambda: _with_seed(next(seeds), adapter.get_tf_dataset)
+            if seeds := _draws_its_order(adapter) and self._agree_on_seeds(context.global_seed()):
+                _shuffle_by(seeds, iterator, adapter)
             iterator.data_adapter = types.SimpleNamespace(
+                original=adapter,
                 num_batches=self._agree_on_length(adapter.num_batches),
                 on_epoch_begin=adapter.on_epoch_begin,
                 on_epoch_end=adapter.on_epoch_end,
             )
 
 
-def _with_seed(seed: int, make: Callable[[], tf.data.Dataset]) -> tf.data.Dataset:
-    """Make the dataset under that global seed.
+def _draws_its_order(adapter: Any) -> bool:
+    """Tell whether it shuffles arrays by TensorFlow's global seed, as Keras does before 3.16."""
+    return bool(getattr(adapter, "_shuffle", False)) and not hasattr(adapter, "_epoch")
 
-    `tf.random.set_seed` would also restart the program's own draws.
-    """
-    with overridden(context.context(), _seed=seed):
-        return make()
+
+def _shuffle_by(seeds: Iterator[int], iterator: Any, adapter: Any) -> None:
+    """Have each pass over the arrays take the next seed."""
+
+    def dataset() -> Any:
+        # `tf.random.set_seed` would also restart the program's own draws.
+        with overridden(context.context(), _seed=next(seeds)):
+            made = adapter.get_tf_dataset()
+        return strategy.experimental_distribute_dataset(made)
+
+    strategy, iterator._get_iterator = iterator._distribute_strategy, dataset
 
 
 class Epochs:
@@ -55,6 +62,12 @@ class Epochs:
         self.steps = iterator.steps_per_epoch or iterator.data_adapter.num_batches
         self.spec = iterator._distributed_dataset.element_spec
         self.is_stream = bool(iterator.steps_per_epoch)  # an epoch goes on from the last
+        self._adapter = getattr(iterator.data_adapter, "original", iterator.data_adapter)
+        self.is_unseeded = _draws_its_order(self._adapter) and context.global_seed() is None
+
+    def shuffle_by(self, seeds: Iterator[int]) -> None:
+        if _draws_its_order(self._adapter):
+            _shuffle_by(seeds, self._iterator, self._adapter)
 
     def as_keras_does(self) -> Iterator[tuple[Any, ...]]:
         return type(self._iterator)._enumerate_iterator(self._iterator)

@@ -1,8 +1,9 @@
 """Read what `compile` leaves on a model: its losses, metrics, optimizers and choice of XLA."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -25,6 +26,13 @@ def given_metrics(model: keras.Model) -> list[keras.Metric]:
     compiled = model._compile_metrics
     given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
     return [metric for metric in keras.tree.flatten(given) if isinstance(metric, keras.Metric)]
+
+
+def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    """Return the `tf.distribute` strategy in whose scope the model, or a part of it, was made."""
+    stores = (variable._value for variable in model.variables)
+    made = [model._distribute_strategy, *(getattr(s, "_distribute_strategy", None) for s in stores)]
+    return next(filter(None, made), None)
 
 
 def allows_xla() -> bool:
@@ -109,12 +117,20 @@ def given_losses(model: keras.Model) -> list[object]:
 
 def scoring_code(model: keras.Model) -> list[object]:
     """Return those of its losses and metrics that are not Keras's own."""
+    return _own_code(given_losses(model)) + metric_code(model)
+
+
+def metric_code(model: keras.Model) -> list[object]:
+    """Return those of its metrics that are not Keras's own."""
     compiled = model._compile_metrics
     metrics = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
-    given = [m for m in keras.tree.flatten(metrics) if m is not None and not isinstance(m, str)]
+    return _own_code(m for m in keras.tree.flatten(metrics) if not isinstance(m, str | None))
+
+
+def _own_code(given: Iterable[object]) -> list[object]:
     found = (
-        getattr(each, "fn", getattr(each, METRIC_FUNCTION, each))
-        for each in given_losses(model) + given
+        getattr(each, "fn", getattr(each, METRIC_FUNCTION, each)) if is_stock(each) else each
+        for each in given
     )
     return [each for each in found if not is_stock(each)]
 
@@ -123,3 +139,30 @@ def config_with_constant_rate(optimizer: keras.Optimizer) -> dict[str, Any]:
     """Return the optimizer's config, without asking its learning rate for one."""
     with overridden(optimizer, _learning_rate=None):
         return {**optimizer.get_config(), "learning_rate": 1.0}
+
+
+def running_in_graphs(model: keras.Model) -> Scope:
+    """Have the model's steps traced for a while, even if it was compiled to run eagerly."""
+    return overridden(model, _run_eagerly=False)
+
+
+def unbuilder(optimizer: keras.Optimizer) -> Callable[[], None]:
+    """Return a function that takes the optimizer back to how it is now, before its `build`.
+
+    Until then it has copies of its containers, as TensorFlow's allow nothing to be removed.
+    """
+    before, tracker = dict(vars(optimizer)), copy.copy(optimizer._tracker)
+    containers = (held for held in before.values() if isinstance(held, list | dict))
+    copies = {id(held): copy.copy(held) for held in containers}
+    tracker.stored_ids = copy.deepcopy(tracker.stored_ids)
+    tracker.config = {
+        name: (test, copies[id(store)]) for name, (test, store) in tracker.config.items()
+    }
+    vars(optimizer).update({name: copies.get(id(held), held) for name, held in before.items()})
+    vars(optimizer)["_tracker"] = tracker
+
+    def unbuild() -> None:
+        vars(optimizer).clear()
+        vars(optimizer).update(before)
+
+    return unbuild

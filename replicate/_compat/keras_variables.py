@@ -1,4 +1,4 @@
-"""Reach the TensorFlow variable behind a Keras variable, and move or watch it."""
+"""Reach the TensorFlow variable behind a Keras variable, and give it other storage."""
 
 import contextlib
 import functools
@@ -16,6 +16,7 @@ from tensorflow.python.ops.resource_variable_ops import (
     default_variable_creator_v2,
 )
 
+from replicate._compat.tf_variables import mark_as_scratch
 from replicate.util.overrides import Scope, overridden
 
 _KERAS_DRAW = "Variable._initialize_with_initializer.<locals>.<lambda>"
@@ -47,39 +48,13 @@ def copy_of(variable: keras.Variable) -> tf.Variable:
     return new
 
 
-def move(variable: keras.Variable) -> None:
-    """Give a Keras variable new storage on the current device."""
-    variable._value = copy_of(variable)
-
-
 def new_store(dtype: str) -> tf.Variable:
     """Make a variable for a tensor of any shape.
 
     Unlike `tf.Variable`, it may be made at any time.
     """
-    return ResourceVariable(tf.zeros([0], dtype), trainable=False, shape=tf.TensorShape(None))
-
-
-def on_each_use(variable: tf.Variable, listener: Callable[[], None]) -> bool:
-    """Call the listener whenever anything asks for the variable's handle.
-
-    Return False if this kind of variable cannot be watched.
-    """
-    if type(variable) is not ResourceVariable:
-        return False
-    variable.__class__ = _with_listener(listener)
-    return True
-
-
-@functools.cache
-def _with_listener(listener: Callable[[], None]) -> type:
-    def handle(variable: tf.Variable) -> tf.Tensor:
-        listener()
-        return vars(variable)["_handle"]
-
-    return type(ResourceVariable)(
-        "ResourceVariable", (ResourceVariable,), {"_handle": property(handle)}
-    )
+    store = ResourceVariable(tf.zeros([0], dtype), trainable=False, shape=tf.TensorShape(None))
+    return mark_as_scratch(store)
 
 
 def initialized_by(initial_value: object) -> tuple[keras.Variable | None, Any]:
@@ -107,7 +82,8 @@ def fill_at_first_use(variable: tf.Variable, value: Callable[[], tf.Tensor]) -> 
 class _Unfilled(ResourceVariable):
     @property
     def _handle(self) -> tf.Tensor:
-        value = self._cancel()
+        value = self._pending_value
+        self._cancel()
         with tf.init_scope(), tf.device(self.device):
             self.assign(value(), read_value=False)
         return self._handle
@@ -115,13 +91,12 @@ class _Unfilled(ResourceVariable):
     def assign(self, value: Any, *args: Any, **options: Any) -> Any:
         is_whole = tf.is_tensor(value) and (value.shape, value.dtype) == (self.shape, self.dtype)
         if is_whole and tf.executing_eagerly() and value is not self:
-            self._cancel()
+            _Unfilled._cancel(self)  # To make that value may have filled it already.
         return ResourceVariable.assign(self, value, *args, **options)
 
-    def _cancel(self) -> Callable[[], tf.Tensor]:
-        value, self.__class__ = self._pending_value, ResourceVariable
-        del self._pending_value
-        return value
+    def _cancel(self) -> None:
+        self.__dict__.pop("_pending_value", None)
+        self.__class__ = ResourceVariable
 
 
 def is_seed(variable: keras.Variable) -> bool:
@@ -141,11 +116,6 @@ def note_access(variable: keras.Variable) -> None:
     """Tell an enclosing `tf.custom_gradient` that its function uses this variable."""
     if variable._value is not None and variable._value.trainable:
         pywrap_tfe.TFE_Py_VariableWatcherVariableAccessed(variable._value)
-
-
-def handle_in(graph: tf.Graph, variable: keras.Variable) -> tf.Tensor | None:
-    """Return the placeholder by which a function's graph has reached the variable, if it has."""
-    return graph.function_captures.by_val_internal.get(id(variable._value.handle))
 
 
 def created_at_once() -> Scope:
@@ -169,7 +139,7 @@ def for_some_rows(variable: keras.Variable) -> tf.Variable:
     with tf.init_scope(), tf.device(whole.device):
         few = ResourceVariable(tf.zeros([0, *shape], whole.dtype), False, shape=[None, *shape])
     few._unique_id = whole._unique_id
-    return few
+    return mark_as_scratch(few)
 
 
 @contextlib.contextmanager

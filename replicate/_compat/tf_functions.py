@@ -1,4 +1,4 @@
-"""Make a function from part of a graph, and change what a traced function captures or runs."""
+"""Make a function from part of a graph, and change what a traced function is fed or runs."""
 
 import contextlib
 import itertools
@@ -13,25 +13,6 @@ from tensorflow.python.framework import func_graph
 
 from replicate._compat.tf_gradients import set_gradient
 from replicate._compat.tf_tapes import is_transposing_a_function
-
-
-def recapture(
-    function: tf.types.experimental.ConcreteFunction, new: dict[int, tf.Variable]
-) -> None:
-    """Have a concrete function use other variables, given by the ids of its present handles."""
-    captured = getattr(function, "_captured_inputs", ())
-    if any(id(handle) in new for handle in captured):
-        function.set_external_captures([new[id(h)].handle if id(h) in new else h for h in captured])
-        graph = function.graph
-        held = (reference() for reference in graph._weak_variables)
-        graph.variables = [new.get(id(v.handle), v) for v in held if v is not None]
-
-
-def captures_of(function: tf.types.experimental.ConcreteFunction) -> list[tuple[object, tf.Tensor]]:
-    """Return the tensors that the function captures now, each with its placeholder."""
-    outer = getattr(function, "_captured_inputs", [])
-    inner = function.graph.inputs[-len(outer) :] if outer else []
-    return list(zip(outer, inner, strict=False))
 
 
 def compiles(function: tf.types.experimental.PolymorphicFunction) -> bool:

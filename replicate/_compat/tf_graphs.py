@@ -101,6 +101,17 @@ def copy_of(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     return made
 
 
+def retyped(op: tf.Operation, inputs: list[tf.Tensor], old: tf.DType, new: tf.DType) -> tf.Tensor:
+    """Make an op of one output again, with the `new` type wherever it has the `old` one."""
+    wide = tf.compat.v1.AttrValue(type=new.as_datatype_enum)
+    attributes = {
+        name: wide if value.type == old.as_datatype_enum else value
+        for name, value in op.node_def.attr.items()
+        if name[0] != "_"
+    }
+    return op.graph._create_op_internal(op.type, inputs, name=op.type, attrs=attributes).outputs[0]
+
+
 def is_old_style(op: tf.Operation) -> bool:
     """Tell whether it calls a TensorFlow 1 function, as CTC does. Those know no shapes."""
     return not all(hasattr(function, "graph") for function in _called(op))

@@ -9,6 +9,8 @@ from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import
 from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
+from replicate._compat.tf_variables import mark_as_scratch
+
 
 def start_collectives(addresses: Sequence[str], index: int) -> None:
     """Start collectives as MultiWorkerMirroredStrategy does.
@@ -35,7 +37,7 @@ def named_variable(name: str, value: tf.Tensor) -> tf.Variable:
         trainable=False, shape=value.shape, dtype=value.dtype, handle=handle, unique_id=name
     )
     variable.assign(value)
-    return variable
+    return mark_as_scratch(variable)
 
 
 def peer_answers(index: int, seconds: float) -> bool:

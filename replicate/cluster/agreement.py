@@ -15,7 +15,7 @@ from replicate.cluster.settings import Setting
 from replicate.frontend.dry_run import dry_run
 from replicate.parameters import layer_traits
 from replicate.runtime.engine import Engine
-from replicate.tracing import ops
+from replicate.tracing import ops, user_code
 from replicate.tracing.tensors import Nest
 from replicate.util import termination
 from replicate.util.notices import warn
@@ -93,7 +93,9 @@ def check_same_code(
 
     The ops tell whether a difference in users' own code matters, and its attributes name it.
     """
-    template, graph = engine.template, dry_run(engine, step, data)
+    template = engine.template
+    # Code that has side effects must not run for a mere comparison.
+    graph = None if user_code.of_training(template).effect else dry_run(engine, step, data)
     # Keras chooses other ops when it sees a GPU, and from one version to the next.
     kind = repr((bool(tf.config.get_visible_devices("GPU")), tf.__version__, keras.__version__))
     marks = meet(connection, "a comparison of models", zlib.crc32(kind.encode()) if graph else -1)[

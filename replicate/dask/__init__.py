@@ -9,7 +9,9 @@ try:
     from replicate.dask.streaming import dataset
     from replicate.dask.training import fit
 except ModuleNotFoundError as error:
-    error.add_note("`replicate.dask` needs keras-replicate's `dask` extra: install it with [dask].")
-    raise
+    raise ModuleNotFoundError(
+        "`replicate.dask` needs keras-replicate's `dask` extra: install it with [dask].",
+        name=error.name,
+    ) from error
 
 __all__ = ["dataset", "fit", "predict"]

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import dask
@@ -68,8 +69,7 @@ def _snapshot(model: Any, custom_objects: dict[str, Any] | None) -> Snapshot:
     if isinstance(model, str | os.PathLike):
         path, model = model, keras.saving.load_model(model, custom_objects, compile=False)
         if os.path.isfile(path):
-            with open(path, "rb") as file:
-                key = hashlib.file_digest(file, "sha256").hexdigest()
+            key = hashlib.sha256(Path(path).read_bytes()).hexdigest()
     if not isinstance(model, keras.Model) or not model.built:
         raise TypeError(
             f"Expected a built model, a parallel model or a checkpoint's path. Received: {model!r}"

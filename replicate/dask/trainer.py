@@ -109,7 +109,8 @@ def _train(pickled: bytes, fetch: Callable[[str, Sequence[int]], Any]) -> Any:
     if not parallel.compiled:
         raise ValueError("Expected `model_fn` to return a compiled model. Call `compile` in it.")
     if parallel.built:  # find out now, not after training, if it cannot be sent back
-        with warnings.catch_warnings(action="ignore"):  # of the optimizer, which has no slots yet
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are of the optimizer, which has no slots yet.
             Snapshot.of(parallel.template, compiled=True).load()
     streams = {
         "x": job.stream,

@@ -3,11 +3,12 @@
 Each part has a process of its own, since faulty hardware may hang or abort it.
 """
 
+import os
 import subprocess
 import sys
 
-from replicate.diagnostics import hardware, small_model
-from replicate.util import devices
+from replicate.diagnostics import hardware, shortcut_trial, small_model
+from replicate.util import devices, shortcuts
 
 PARTS = {
     "Versions and GPUs": hardware.describe,
@@ -15,6 +16,7 @@ PARTS = {
     "The update": hardware.time_update,
     "Does a copy overlap a kernel?": hardware.time_overlap,
     "The same result as one device?": small_model.compare,
+    "Every shortcut": shortcut_trial.compare,
     "A race with MirroredStrategy": small_model.race,
 }
 _TIMEOUT = 180  # seconds for each part
@@ -31,14 +33,38 @@ def print_report() -> bool:
         is_sound, text = _in_own_process(title)
         failed += [] if is_sound else [title]
         print(f"\n## {title}{'' if is_sound else ' (FAILED)'}\n\n{text}", flush=True)
+        if not is_sound and PARTS[title] in (small_model.compare, shortcut_trial.compare):
+            print(f"\n{_way_out(title)}", flush=True)
     print(f"\n**Failed: {'; '.join(failed)}**" if failed else "\n**Every part passed.**")
     return not failed
 
 
-def _in_own_process(part: str) -> tuple[bool, str]:
+def _way_out(part: str) -> str:
+    """Find which shortcuts make the part fail, by turning off ever fewer of them."""
+    before = [shortcut.value for shortcut in shortcuts.Shortcut if shortcut in shortcuts.disabled()]
+    suspects = [shortcut.value for shortcut in shortcuts.Shortcut if shortcut.value not in before]
+
+    def cures(names: list[str]) -> bool:
+        return _in_own_process(part, {shortcuts.VARIABLE: ",".join(before + names)})[0]
+
+    if not cures(suspects):
+        return "It fails with every shortcut off too, so the cause is elsewhere."
+    while middle := len(suspects) // 2:
+        if not (half := next(filter(cures, (suspects[:middle], suspects[middle:])), None)):
+            break
+        suspects = half
+    return f"**It passes with `{shortcuts.VARIABLE}={','.join(before + suspects)}`.** Set that."
+
+
+def _in_own_process(part: str, settings: dict[str, str] | None = None) -> tuple[bool, str]:
     command = [sys.executable, "-c", _PROGRAM, part]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        env=os.environ | (settings or {}),
     ) as process:
         try:
             printed, errors = process.communicate(timeout=_TIMEOUT)

@@ -13,6 +13,13 @@ from replicate.parameters import layer_traits
 from replicate.util.overrides import Scope, current, overridden
 
 
+def function_name(graph: tf.Graph | None) -> str:
+    """Return the name of the function that the graph belongs to, as a loop's body may."""
+    while graph is not None and tf_graphs.is_control_flow(graph):
+        graph = graph.outer_graph
+    return getattr(graph, "name", "")
+
+
 def without_noise(own_functions: Collection[str]) -> Scope:
     """Have the random ops that are traced in these functions give a constant."""
 
@@ -20,10 +27,8 @@ def without_noise(own_functions: Collection[str]) -> Scope:
         op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> Any:
         name = tf.compat.as_text(op_type)
-        while tf_graphs.is_control_flow(graph):
-            graph = graph.outer_graph
         # A layer's own tf.function is cached, and would stay without noise for good.
-        if "Random" not in name or getattr(graph, "name", None) not in own_functions:
+        if "Random" not in name or function_name(graph) not in own_functions:
             return None
         (draw, *others) = outputs
         if "UniformInt" in name:
@@ -40,7 +45,7 @@ def normalizing_slices(model: keras.Model, sizes: list[int]) -> Iterator[None]:
     """Have batch norm normalise these slices apart. Its statistics still follow the whole batch."""
     with contextlib.ExitStack() as stack:
         for layer in keras_graphs.layers_in(model):
-            if layer_traits.is_batch_norm(layer) and layer.trainable and not layer.synchronized:
+            if layer_traits.may_normalize_slices(layer) and layer.trainable:
                 call = functools.partial(
                     _by_slice, current(layer, "call"), [size for size in sizes if size]
                 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from replicate.diagnostics.arguments import check_parallel, one_batch
-from replicate.frontend import paper
+from replicate.frontend import paper, step_state
 from replicate.model import ParallelModel
 
 
@@ -32,4 +32,5 @@ def estimate_memory(parallel: ParallelModel, x: Any, y: Any = None) -> dict[str,
     check_parallel(parallel)
     parallel._follow_template()
     work = parallel._steps.workload("train_step", one_batch("estimate_memory", x, y))
-    return paper.estimate(parallel._engine, work).peaks
+    with step_state.keeping_attributes(parallel.template):
+        return paper.estimate(parallel._engine, work, may_add_effects=True).peaks

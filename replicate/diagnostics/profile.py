@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import sys
 import time
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +13,7 @@ import tensorflow as tf
 from replicate._compat import keras_graphs, keras_loops, keras_variables, tf_datasets, tf_devices
 from replicate.diagnostics.arguments import check_parallel
 from replicate.diagnostics.profile_report import Profile, Timings, report
-from replicate.frontend import out_of_memory, trials
+from replicate.frontend import borrowed_batches, out_of_memory, scratch_traces, step_state, trials
 from replicate.model import ParallelModel
 from replicate.parameters import layer_traits, xla_support
 from replicate.parameters.owners import bytes_of
@@ -24,6 +26,7 @@ from replicate.util.notices import logger, summary_of
 
 _READ_AHEAD = 3  # batches. Keras has read some already, to learn their shapes.
 _MOST_BATCHES, _SECONDS = 30, 1.0
+_BORROWED = 6  # of a generator's batches, which are kept until they are given back
 
 
 def profile(
@@ -31,7 +34,8 @@ def profile(
 ) -> Profile:
     """Measure where a training step's time and memory go. The model is left as it was.
 
-    It takes about as long as two first steps, and reads up to 30 batches of the data.
+    It takes about as long as two first steps, and reads up to 30 batches of the data. Those that
+    it takes from a generator come first in the next `fit` that is given that generator.
 
     Args:
         parallel: The result of `to_multi_gpu`, compiled.
@@ -54,12 +58,17 @@ def profile(
     _check(parallel, batch_size)
     engine = parallel._engine
     with tf.device("CPU:0"):
-        dataset = keras_loops.dataset_of(x, y, batch_size)
-        batch, input_seconds = _time_input(dataset)
+        if isinstance(x, types.GeneratorType):
+            first, input_seconds = _time_input(borrowed_batches.borrow(x, _BORROWED))
+            dataset = keras_loops.dataset_of((first for _ in range(2)), y, batch_size)
+            batch = next(iter(dataset))
+        else:
+            dataset = keras_loops.dataset_of(x, y, batch_size)
+            batch, input_seconds = _time_input(iter(dataset))
     parallel.make_train_function()
     work, spec = parallel._steps.workload("train_step", batch), dataset.element_spec
     with out_of_memory.explained(engine, lambda: work), contextlib.ExitStack() as stack:
-        stack.callback(trials.python_state(parallel.template).restore)
+        stack.enter_context(step_state.keeping_attributes(parallel.template))
         if parallel._must_choose():
             parallel._choose(batch, spec)
             parallel.train_function = None  # It may have been traced under other settings.
@@ -75,7 +84,8 @@ def profile(
         without_update, compute = (trial.seconds(parallel._new_training_step(o)) for o in omitted)
         one_gpu = _on_one_gpu(parallel, batch)
     timings = Timings(input_seconds, _is_prefetched(dataset), whole, without_update, compute)
-    return report(timings, peaks, engine.options, work.rows or 1, one_gpu)
+    trained = sum(map(bytes_of, parallel.trainable_weights))
+    return report(timings, peaks, engine.options, work.rows or 1, trained, one_gpu)
 
 
 def _check(parallel: ParallelModel, batch_size: int | None) -> None:
@@ -94,10 +104,9 @@ def _check(parallel: ParallelModel, batch_size: int | None) -> None:
         )
 
 
-def _time_input(dataset: tf.data.Dataset) -> tuple[Nest, float]:
+def _time_input(batches: Iterator[Nest]) -> tuple[Nest, float]:
     """Return the first batch, and the mean time that a later one takes to make."""
-    batches, times = iter(dataset), list[float]()
-    first = next(batches, None)
+    first, times = next(batches, None), list[float]()
     if first is None:
         raise ValueError("Expected at least one batch. Received: data that is empty.")
     start = time.perf_counter()
@@ -130,7 +139,7 @@ def _on_one_gpu(parallel: ParallelModel, batch: Nest) -> float | str:
     It is timed on one replica's rows, with copies of the variables.
     """
     engine, template = parallel._engine, parallel.template
-    device, variables = engine.layout.devices[0], trials.variables_of(template)
+    device, variables = engine.layout.devices[0], step_state.variables_of(template)
     if sum(map(bytes_of, variables)) > tf_devices.memory_limits().get(device, float("inf")):
         return "one cannot hold the model"
     layers, rows = keras_graphs.layers_in(template), leading_size(tensors_in(batch)[0])
@@ -139,10 +148,16 @@ def _on_one_gpu(parallel: ParallelModel, batch: Nest) -> float | str:
     own = rows if is_fixed else sum(engine.slices(rows).sizes[: engine.layout.micro_batches])
     compiled = bool(parallel._steps.jit_compile) and device.startswith("GPU")
     compiled = compiled and all(map(xla_support.supports_xla, layers))
-    step = tf.function(template.train_step, jit_compile=compiled, autograph=False)
+    step = tf.function(
+        lambda data: template.train_step(data), jit_compile=compiled, autograph=False
+    )
     try:
         copies = ((variable, keras_variables.copy_of(variable)) for variable in variables)
-        with tf.device(device), keras_variables.stored_in(copies):
+        with (
+            tf.device(device),
+            keras_variables.stored_in(copies),
+            scratch_traces.uncached(template),
+        ):
             share = tf.nest.map_structure(lambda part: _first_rows(part, rows, own), batch)
             step(share)
             return trials.quickest(lambda: step(share), ProcessGroup()) * rows / own

@@ -9,6 +9,7 @@ from replicate.runtime.options import Options
 from replicate.util import units
 
 _WORTH_MENDING = 0.15  # of the step
+_WORTH_SPREADING = 2**20  # Fewer bytes of weights take no time to copy or to update.
 _MEANINGS = {
     "input": "the devices wait for the next batch",
     "compute": "the forward and backward passes",
@@ -59,9 +60,17 @@ class Timings:
 
 
 def report(
-    timings: Timings, peaks: dict[str, int], options: Options, rows: int, one_gpu: float | str
+    timings: Timings,
+    peaks: dict[str, int],
+    options: Options,
+    rows: int,
+    trained: int,
+    one_gpu: float | str,
 ) -> Profile:
-    """`one_gpu` is plain Keras's seconds for as many rows, or the reason that there are none."""
+    """`trained` is the size of the trainable weights, in bytes.
+
+    `one_gpu` is plain Keras's seconds for as many rows, or the reason that there are none.
+    """
     parts, limits = timings.parts(), tf_devices.memory_limits()
     step = sum(parts.values())
     bottleneck = "input" if timings.input > timings.whole else max(parts, key=parts.__getitem__)
@@ -85,11 +94,11 @@ def report(
     target = (
         waste if parts[waste] > _WORTH_MENDING * step and bottleneck == "compute" else bottleneck
     )
-    lines.append(f"Most likely to help: {_advice(target, timings, options, has_room)}")
+    lines.append(f"Most likely to help: {_advice(target, timings, options, has_room, trained)}")
     return Profile(step, peaks, bottleneck, "\n".join(lines))
 
 
-def _advice(part: str, timings: Timings, options: Options, has_room: bool) -> str:
+def _advice(part: str, timings: Timings, options: Options, has_room: bool, trained: int) -> str:
     layout = options.layout
     if part == "input" and not timings.overlaps_input:
         return (
@@ -102,7 +111,8 @@ def _advice(part: str, timings: Timings, options: Options, has_room: bool) -> st
         )
     if options.recompute and has_room:
         return "try `recompute=False`, since the GPUs have memory to spare."
-    if part != "compute" and not options.spread and has_room and not options.auto:
+    could_spread = has_room and trained >= _WORTH_SPREADING and not (options.spread or options.auto)
+    if part != "compute" and could_spread:
         return 'pass `weights_device="spread"`, which moves this work from the CPU to the GPUs.'
     if part != "compute":
         return "use a larger batch. This part takes as long for any number of rows."

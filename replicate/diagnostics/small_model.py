@@ -17,20 +17,21 @@ from keras import layers
 from replicate.diagnostics import hardware
 from replicate.ir.layout import Layout
 from replicate.model import ParallelModel
+from replicate.parameters import deferred
 from replicate.runtime.options import Options
 from replicate.runtime.process_group import ProcessGroup
 from replicate.util import units
 from replicate.util.overrides import Scope
 
-_PLACES = {"weights on the CPU": "CPU:0", "weights spread": "spread"}
+PLACES = {"weights on the CPU": "CPU:0", "weights spread": "spread"}
 _TOLERANCE = 1e-3
 _WIDTH, _DEPTH, _STEPS = 1024, 6, 8
 _STEP_SECONDS = 0.03  # The race takes as many rows as keep one GPU busy for this long.
 
 
-def _parallel(build: Callable[[], keras.Model], gpus: list[str], place: str) -> keras.Model:
+def parallel_model(build: Callable[[], keras.Model], gpus: list[str], place: str) -> ParallelModel:
     options = Options(Layout(hardware.HOST, tuple(zip(gpus))), sync_batch_norm=True)
-    with tf.device(hardware.HOST):
+    with tf.device(hardware.HOST), deferred.initial_values():
         template = build()
     return ParallelModel(template, options.with_weights_on(place), ProcessGroup())
 
@@ -57,9 +58,9 @@ def compare(gpus: list[str]) -> bool:
         start = np.concatenate([weight.ravel() for weight in _convolutional().get_weights()])
         want = trained(_convolutional(), False)
     gaps = {
-        name: np.abs(trained(_parallel(_convolutional, gpus, place), "auto") - want).max()
+        name: np.abs(trained(parallel_model(_convolutional, gpus, place), "auto") - want).max()
         / np.abs(want - start).max()
-        for name, place in _PLACES.items()
+        for name, place in PLACES.items()
     }
     print("Three steps of a convolutional net, against plain Keras on the CPU. A figure is the")
     print(f"largest difference in a weight, over the largest change. Up to {_TOLERANCE} passes.\n")
@@ -100,8 +101,10 @@ def race(gpus: list[str]) -> bool:
 
     def entrants() -> Iterator[list[str]]:
         yield ["Plain Keras on one GPU", units.duration(one), "1.00"]
-        for name, place in _PLACES.items():
-            yield row(f"replicate, {name}", _parallel(_dense, gpus, place), contextlib.nullcontext)
+        for name, place in PLACES.items():
+            yield row(
+                f"replicate, {name}", parallel_model(_dense, gpus, place), contextlib.nullcontext
+            )
         strategy = tf.distribute.MirroredStrategy(gpus)  # It comes last, as NCCL may hang.
         with strategy.scope():
             model = _dense()

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-import keras
-import tensorflow as tf
-
-from replicate._compat import keras_graphs
+from replicate.diagnostics import comparison
 from replicate.diagnostics.arguments import check_parallel, one_batch
-from replicate.diagnostics.observe import Observer
-from replicate.diagnostics.report import Report, compare
+from replicate.diagnostics.report import Report
 from replicate.model import ParallelModel
 
 
 def verify(parallel: ParallelModel, x: Any, y: Any = None, sample_weight: Any = None) -> Report:
-    """Compare one step on the replicas with the same step on one device. Nothing is changed.
+    """Compare a few steps on the replicas with the same steps on one device. Nothing is changed.
+
+    It compares each layer's outputs and gradients. It then predicts, trains for four batches as
+    `fit` does, and predicts again. A difference passes if one device's own rounding explains it.
+    NaN never passes.
 
     The two intended differences are taken out: random draws are held fixed on both sides,
     and the one device normalises the same slices that the replicas do.
@@ -37,14 +37,4 @@ def verify(parallel: ParallelModel, x: Any, y: Any = None, sample_weight: Any = 
         True
     """
     check_parallel(parallel)
-    data = one_batch("verify", x, y, sample_weight)
-    observer = Observer(parallel._engine, parallel._jit_request, data)
-    want, got = observer.on_one_device(), observer.on_replicas()
-    return compare(want, got, _tolerance(parallel.template, parallel._engine.layout.devices))
-
-
-def _tolerance(template: keras.Model, devices: list[str]) -> float:
-    if any("16" in str(layer.compute_dtype) for layer in keras_graphs.layers_in(template)):
-        return 5e-2
-    on_gpu = any(device.startswith("GPU") for device in devices)
-    return 1e-2 if on_gpu and tf.config.experimental.tensor_float_32_execution_enabled() else 1e-3
+    return comparison.run(parallel, one_batch("verify", x, y, sample_weight))

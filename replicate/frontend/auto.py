@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from replicate.frontend import paper
 from replicate.frontend.step_function import StepFunction
-from replicate.frontend.trials import CannotUndo, Trial, python_state, quickest
+from replicate.frontend.trials import CannotUndo, Trial, quickest
 from replicate.runtime.engine import Engine
 from replicate.runtime.errors import is_for_want_of_memory
 from replicate.runtime.options import Options
-from replicate.tracing.python_state import PythonState
+from replicate.tracing import user_code
 from replicate.util import units, waiting
 from replicate.util.notices import logger
 
@@ -54,7 +54,7 @@ class _Chooser:
         self._engine, self._trial, self._work, self._make = engine, trial, work, make
         self._timed: list[_Timed] = []
         self._update_seconds = math.inf  # with the weights spread
-        self._state: PythonState | None = None
+        self._effect = user_code.of_training(engine.template).effect
         self.latest: StepFunction | None = None
         trial.refuses_effects = True
 
@@ -87,12 +87,7 @@ class _Chooser:
 
     def _fits(self, options: Options) -> bool:
         waiting.begin("estimating the memory of each setting")
-        is_traced_once = python_state(self._engine.template).irreversible
-        found = (
-            None
-            if is_traced_once
-            else paper.estimate_if_possible(self._engine, self._work, options)
-        )
+        found = paper.estimate_if_possible(self._engine, self._work, options)
         is_too_large = bool(found and not paper.fits(found))
         return not self._engine.process_group.anywhere("a trial of settings", is_too_large)
 
@@ -101,10 +96,10 @@ class _Chooser:
         engine = self._engine
         try:
             engine.use(options)
-            self.latest = step = self._new_step()
-            assert self._state
-            if engine.template.run_eagerly or self._state.irreversible:
-                raise CannotUndo(f"it uses {self._state.irreversible or '`run_eagerly`'}")
+            self.latest = step = self._make()
+            is_untimed = engine.template.run_eagerly or self._effect
+            if engine.process_group.anywhere("a trial of settings", bool(is_untimed)):
+                raise CannotUndo(f"its Python code {self._effect or 'runs eagerly'}")
             timing = f"timing {_arguments(options)}"
             seconds = self._trial.seconds(step, lambda: waiting.begin(timing))
         except tf.errors.OpError as error:
@@ -116,18 +111,12 @@ class _Chooser:
         self._timed.append(_Timed(seconds, options, step))
         return True
 
-    def _new_step(self) -> StepFunction:
-        """Make a step. The model's Python code keeps the effects of one trace, as in Keras."""
-        self._state = self._state or python_state(self._engine.template)
-        self._state.restore()
-        return self._make()
-
     def winner(self) -> tuple[StepFunction, str]:
         if not self._timed:
             smallest = self._engine.asked.with_weights_on("CPU:0")
             self._engine.use(dataclasses.replace(smallest, recompute=True))
             return (
-                self._new_step(),
+                self._make(),
                 "the setting that needs the least memory, since none seems to fit",
             )
         seconds, options, step = min(self._timed, key=lambda each: each.seconds)
@@ -137,7 +126,7 @@ class _Chooser:
         if self._update_seconds < _NEGLIGIBLE * seconds and not times[1:]:
             times.append(f"at least {units.duration(seconds - self._update_seconds)} on the CPU")
         reason = f"weights {_words(options)} (a step takes {', and '.join(times)})"
-        return self._new_step() if self._trial.has_drawn else step, reason
+        return self._make() if self._trial.has_drawn else step, reason
 
 
 def _words(options: Options) -> str:

@@ -24,8 +24,10 @@ from replicate.runtime.tape import recorded_outputs
 from replicate.runtime.weight_cache import CacheUser
 from replicate.tracing import noise, trace
 from replicate.tracing.tensors import Nest, filled, tensors_in
+from replicate.tracing.user_code import UserCode
 
 MAKER = "make_generate_function"
+FUNCTION = "generate_function"
 Stops = tuple[int, ...] | None
 
 
@@ -71,8 +73,14 @@ class Generator:
 
         if self._template.run_eagerly:
             return layer_by_layer
-        replicas = engine.layout.replicas[: 1 if is_coupled else None]
-        if len(replicas) < len(engine.layout.replicas):
+        effect = UserCode(self._template).effect  # Each replica may need a trace of its own.
+        replicas = engine.layout.replicas[: 1 if is_coupled or effect else None]
+        if effect and len(replicas) < len(engine.layout.replicas):
+            engine.notices.give(
+                f"The Python code of '{self._template.name}' {effect}, so `generate` runs once, on "
+                f"{replicas[0][0]}. To spread it, keep side effects out of `call`."
+            )
+        elif len(replicas) < len(engine.layout.replicas):
             engine.notices.give(
                 f"The prompts' padding holds a stop token, which would end a slice early, so "
                 f"`generate` runs once, on {replicas[0][0]}. To spread it, pad with another token."
@@ -169,6 +177,7 @@ def _stops_in_padding(inputs: Nest, stops: Stops) -> bool:
     """
     prefix = "decoder_" if "decoder_token_ids" in inputs else ""
     tokens, mask = inputs.get(f"{prefix}token_ids"), inputs.get(f"{prefix}padding_mask")
+    tokens = inputs.get("predict_token_ids", tokens)  # RWKV7's sampler fills these.
     if stops is None or tokens is None or mask is None:
         return False
     return bool(np.isin(tokens.numpy()[mask.numpy() == 0], stops).any())

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_graphs, keras_loops, tf_graphs
+from replicate._compat import keras_graphs, keras_loops, keras_variables, tf_datasets, tf_graphs
 from replicate.frontend import routing
 from replicate.ir.layout import is_gpu
 from replicate.runtime.prefetch import SOURCE
@@ -97,6 +97,35 @@ def run_on(host: str, loop: Callable[..., T], name: str, call: Arguments) -> T:
         return loop(*call.args, **call.kwargs)
 
 
+@contextlib.contextmanager
+def explaining_datasets(template: keras.Model, call: Arguments) -> Iterator[None]:
+    """Add the likely cause to an error from a dataset that reads the model's weights.
+
+    A dataset holds their storage itself, so it alone cannot follow them when they move.
+    """
+    try:
+        yield
+    except tf.errors.OpError as error:
+        pending = (
+            [call.get("x"), call.get("validation_data")] if "Iterator" in error.message else []
+        )
+        captured: set[int] = set()
+        while pending:
+            if isinstance(dataset := pending.pop(), tf.data.Dataset):
+                pending += tf_datasets.inputs_of(dataset)
+                captured |= {id(h) for g in tf_datasets.graphs_of(dataset) for h, _ in g.captures}
+        if read := [
+            w for w in template.weights if id(keras_variables.storage(w).handle) in captured
+        ]:
+            tf_graphs.append_to_error(
+                error,
+                f"The dataset reads the weight '{read[0].path}'. If it was built before replicate "
+                "moved the weights, build it again: after `to_multi_gpu`, or with "
+                '`weights_device="auto"` after the first training step.',
+            )
+        raise
+
+
 def step_on(host: str, function: Callable[[Any], T]) -> Callable[[Any], T]:
     """Take each batch on the host, and name the device of an op that fails."""
 
@@ -114,12 +143,17 @@ def step_on(host: str, function: Callable[[Any], T]) -> Callable[[Any], T]:
     return step
 
 
-def on_one_batch(host: str, function: Callable[[Any], T]) -> Callable[[Any, Any], T]:
-    """Wrap Keras's step function to take one batch, and the spec of its dataset if it has one."""
+def on_one_batch(
+    host: str, function: Callable[[Any], T], is_multi_step: bool
+) -> Callable[[Any, Any], T]:
+    """Wrap Keras's step function to take one batch, and the spec of its dataset if it has one.
+
+    The step is traced for the shapes that Keras's own way of taking batches would give it.
+    """
     placed, by_spec = step_on(host, function), dict[str, Callable[[Any], T]]()
 
     def step(batch: Any, spec: Any) -> T:
-        if spec is None or keras_loops.TAKES_BATCHES_IN_PYTHON:
+        if spec is None or (keras_loops.TAKES_BATCHES_IN_PYTHON and not is_multi_step):
             return placed([batch])
         if repr(spec) not in by_spec:
             traced = tf.function(lambda batch: function([batch]), [spec], autograph=False)

@@ -14,6 +14,7 @@ from replicate.ir.layout import Layout, is_gpu
 from replicate.lowering.stage_cuts import CannotCut
 from replicate.parameters.owners import bytes_of
 from replicate.plan.memory import Holdings
+from replicate.runtime import errors
 from replicate.runtime.engine import Engine
 from replicate.runtime.errors import OutOfMemory, is_for_want_of_memory
 from replicate.runtime.estimate import Estimate
@@ -43,7 +44,9 @@ def explained(
         return
     waiting.begin("a device ran out of memory; looking for settings that fit")
     with tf.init_scope():
-        lines = list(_lines(engine, work() or paper.declared(engine), cause.message))
+        lines = list(_lines(engine, work() or paper.declared(engine), cause))
+    if words := errors.words_of_cudnn(cause):
+        lines.append(f'TensorFlow said "{words}". If no setting helps, check cuDNN\'s version.')
     short = OutOfMemory(None, None, "\n".join(lines))
     short.original = cause
     raise short from cause
@@ -65,7 +68,8 @@ def while_building(host: str) -> Iterator[None]:
         raise OutOfMemory(None, None, message) from cause
 
 
-def _lines(engine: Engine, work: paper.Workload | None, message: str) -> Iterator[str]:
+def _lines(engine: Engine, work: paper.Workload | None, cause: tf.errors.OpError) -> Iterator[str]:
+    message = cause.message
     found, limits = paper.estimate_if_possible(engine, work), tf_devices.memory_limits()
     named = re.search(r"(GPU|CPU):(\d+) (?:by allocator|in order to run)", message)
     named = named or re.search(r"(GPU)[:_](\d+)", message)
@@ -85,7 +89,12 @@ def _lines(engine: Engine, work: paper.Workload | None, message: str) -> Iterato
         f"{units.size(peaks[device])} there."
     )
     yield from _shares(found.holdings[device])
-    if is_gpu(device) and paper.fits(found):
+    if is_gpu(device) and errors.is_for_a_workspace(cause):
+        yield (
+            "A convolution or an RNN found no room. Its workspace is not in these figures, and "
+            "shrinks with the number of samples that a GPU takes at once."
+        )
+    elif is_gpu(device) and paper.fits(found):
         yield "That should fit. Another model, program or large tensor may be holding memory."
     if settings := list(
         _settings_that_fit(engine, work.with_rows(found.slices.rows), found, device)

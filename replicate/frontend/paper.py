@@ -1,15 +1,15 @@
 """Plan one of the template's steps on paper, under any options. Nothing runs, and nothing moves."""
 
-import contextlib
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from replicate._compat import keras_calls, keras_graphs, keras_training, tf_devices, tf_graphs
-from replicate.frontend import scoring
+from replicate._compat import keras_calls, keras_graphs, tf_devices, tf_graphs
+from replicate.frontend import layer_calls, scoring
+from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import slot_bytes
 from replicate.runtime import calls, update
 from replicate.runtime.batch_run import Lowered
@@ -17,8 +17,8 @@ from replicate.runtime.engine import Engine
 from replicate.runtime.estimate import Estimate
 from replicate.runtime.local_rows import LocalRows
 from replicate.runtime.options import Captured, Options, Request
-from replicate.tracing import trace
-from replicate.tracing.tensors import Nest
+from replicate.tracing import trace, user_code
+from replicate.tracing.tensors import Nest, tensors_in
 from replicate.util.notices import logger
 
 DEFAULT_ROWS = 32  # This is Keras's batch size, and stands for any open length too.
@@ -89,8 +89,13 @@ def declared(engine: Engine, jit_compile: bool | str = False) -> Workload | None
     return Workload("train_step", (x,), jit_compile)
 
 
-def estimate(engine: Engine, work: Workload, options: Options | None = None) -> Estimate:
-    """Plan the step. With no targets, the sum of the outputs takes the place of the loss."""
+def estimate(
+    engine: Engine, work: Workload, options: Options | None = None, may_add_effects: bool = False
+) -> Estimate:
+    """Plan the step. With no targets, the sum of the outputs takes the place of the loss.
+
+    Python code that has side effects is traced for it only with `may_add_effects`.
+    """
     template, engine = engine.template, engine.on_paper(options or engine.options)
     trained = template.trainable_weights if work.name == "train_step" else []
     changing = set(map(id, trained))
@@ -100,18 +105,20 @@ def estimate(engine: Engine, work: Workload, options: Options | None = None) -> 
         differentiated=work.name == "train_step",
         is_fixed=lambda variable: id(variable) not in changing,
         uncompiled=work.uncompiled,
+        may_add_effects=may_add_effects,
     )
-    state = trace.state_of(template, *keras_training.scoring_code(template))
     try:
-        with contextlib.ExitStack() as stack:
-            stack.callback(state.restore)
-            stack.enter_context(tf_graphs.new_graph("paper").as_default())
-            stack.enter_context(tf.device(engine.layout.host))
+        with tf_graphs.new_graph("paper").as_default(), tf.device(engine.layout.host):
             lowered = _lowered(engine, work, request)
             if not isinstance(lowered.slices.rows, int):
                 raise trace.Untraceable("the size of its batch is not known", None)
             compiles = update.is_worth_compiling(work.jit_compile, trained)
             return Estimate(engine, lowered, trained, slot_bytes(template), compiles)
+    except calls.MustRunAsWritten as reason:
+        raise CannotEstimate(
+            f"A step of '{template.name}' cannot be planned without running it: its Python code "
+            f"{reason or 'has side effects'}."
+        ) from reason
     except (trace.Untraceable, trace.Unspreadable, calls.OtherDevices, LookupError) as error:
         # A `LookupError` tells of an op that has no gradient.
         raise CannotEstimate(
@@ -139,6 +146,8 @@ def _lowered(engine: Engine, work: Workload, request: Request) -> Lowered:
     template, rows = engine.template, engine.options.batch_size or DEFAULT_ROWS
     data = tf.nest.map_structure(lambda spec: _placeholder(spec, rows), specs_of(work.data))
     x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+    if not layer_traits.has_call(template):
+        return _of_layers(engine, work.name, data, request)
     if template.compiled and y is not None and work.name != "predict_step":
         loss, arguments, told = scoring.of_batch(template, data, request.differentiated)
         try:
@@ -146,15 +155,45 @@ def _lowered(engine: Engine, work: Workload, request: Request) -> Lowered:
         except (trace.Untraceable, trace.Unspreadable):
             logger.info("The loss of '%s' is left out.", template.name, exc_info=True)
 
+    def outputs(x: Nest) -> Nest:
+        return keras_calls.call_as_keras_does(template, x, request.differentiated)
+
+    try:
+        return _of_sum(engine, outputs, x, request)
+    except trace.Untraceable:  # Its own step may call it on something other than the batch.
+        if getattr(type(template), work.name) is getattr(keras.Model, work.name):
+            raise
+        logger.info("The call of '%s' cannot take the batch.", template.name, exc_info=True)
+        return _of_layers(engine, work.name, data, request)
+
+
+def _of_sum(engine: Engine, outputs: Callable[[Nest], Nest], x: Nest, request: Request) -> Lowered:
     def total(x: Nest) -> tf.Tensor:
-        outputs = keras_calls.call_as_keras_does(template, x, request.differentiated)
-        terms = tf.nest.flatten(outputs) + template.losses
+        terms = tf.nest.flatten(outputs(x)) + engine.template.losses
         floats = (t for t in terms if isinstance(t, tf.Tensor) and t.dtype.is_floating)
         return sum((tf.reduce_sum(tf.cast(t, tf.float32)) for t in floats), tf.zeros(()))
 
     # The real step has another loss, so it must not take this trace for its own.
     request = dataclasses.replace(request, planners={})
-    return calls.lower(engine, total, (x,), request, template, penalties=False)
+    return calls.lower(engine, total, (x,), request, engine.template, penalties=False)
+
+
+def _of_layers(engine: Engine, step: str, data: Nest, request: Request) -> Lowered:
+    """Lower the calls of layers that the model's own step makes, as if they were one call."""
+    template = engine.template
+    if (effect := user_code.of_training(template).effect) and not request.may_add_effects:
+        raise calls.MustRunAsWritten(effect)
+    data = data[0] if isinstance(data, tuple) and len(data) == 1 else data
+    made = layer_calls.made_by(template, step, data, engine.layout.host)
+    if not made:
+        raise trace.Untraceable(f"its `{step}` calls none of its layers", None)
+    rows = tensors_in(data)[0].shape[0]
+    given = [[_placeholder(spec, rows) for spec in call.specs] for call in made]
+
+    def outputs(given: list[list[tf.Tensor]]) -> Nest:
+        return [call.again(own) for call, own in zip(made, given, strict=True)]
+
+    return _of_sum(engine, outputs, given, request)
 
 
 def _placeholder(spec: Nest, rows: int) -> Nest:

@@ -94,15 +94,21 @@ def _is_worth_spreading(layer: keras.Layer) -> bool:
 
 
 @contextlib.contextmanager
-def of_own_code(engine: Engine, request: Request, name: str) -> Iterator[None]:
-    """Route calls as `of_layers` does, and run the code between them on the first device."""
+def of_own_code(
+    engine: Engine, request: Request, name: str, cause: str | None = None
+) -> Iterator[None]:
+    """Route calls as `of_layers` does, and run the code between them on the first device.
+
+    `cause` says what a call's Python code does, if that is why it runs so.
+    """
     if stays_plain() or tf_datasets.is_in_dataset():
         yield
         return
     device = engine.layout.devices[0]
     between = Between(engine.layout.host, device)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(of_layers(engine, dataclasses.replace(request, results_on=device)))
+        request = dataclasses.replace(request, results_on=device, is_in_own_code=True)
+        stack.enter_context(of_layers(engine, request))
         stack.enter_context(uncompiled())
         stack.enter_context(tf.device(device if tf.executing_eagerly() else None))
         if tf.executing_eagerly():
@@ -110,6 +116,8 @@ def of_own_code(engine: Engine, request: Request, name: str) -> Iterator[None]:
         else:
             stack.enter_context(tf.compat.v1.get_default_graph().device(between))
         yield
+    if cause is not None:
+        return _note_running_as_written(engine, name, cause, is_heavy=bool(between.heavy))
     # After one of these notices, the products that were seen are those of the model itself.
     is_explained = engine.notices.has_given(ON_ONE_DEVICE)
     if between.heavy and len(engine.slices(0).sizes) > 1 and not is_explained:
@@ -118,6 +126,16 @@ def of_own_code(engine: Engine, request: Request, name: str) -> Iterator[None]:
             f"that it owns, which runs once, on {device}. The result is one device's. To spread "
             "it, move it into a layer or a model that is an attribute of this one.",
             about=name,
+        )
+
+
+def _note_running_as_written(engine: Engine, name: str, cause: str, is_heavy: bool) -> None:
+    if cause and len(engine.slices(0).sizes) > 1:
+        (engine.notices.give if is_heavy else engine.notices.warn)(
+            f"The Python code of '{name}' {cause}, so it runs as it is written, on "
+            f"{engine.layout.devices[0]}, and the layers that it calls are spread one by one. The "
+            "result is one device's. To make it quicker, keep side effects out of `call`.",
+            about=f"{ON_ONE_DEVICE}: {name}",
         )
 
 
@@ -171,9 +189,17 @@ def _call(
             spread = _eagerly if tf.executing_eagerly() else _in_graph
             return spread(engine, request, layer, arguments)
     except calls.OtherDevices:
-        request = dataclasses.replace(request, planners=None, own_rows_only=False, local_rows=None)
-        with of_own_code(engine, request, "call"):
-            return plain(*args, **kwargs)
+        name, cause = "call", None
+    except calls.MustRunAsWritten as reason:
+        name, cause = layer.name, str(reason)
+    if request.is_in_own_code and cause is not None:
+        _note_running_as_written(engine, name, cause, is_heavy=False)
+        return plain(*args, **kwargs)
+    request = dataclasses.replace(request, planners=None, own_rows_only=False, local_rows=None)
+    with of_own_code(engine, request, name, cause):
+        outputs = plain(*args, **kwargs)
+    engine.place_variables()
+    return outputs
 
 
 def _call_outside_datasets(
@@ -205,8 +231,7 @@ def _spread(engine: Engine, request: Request, layer: keras.Layer, arguments: Nes
             about=ON_ONE_DEVICE,
         )
     else:
-        with run.python_state.restored_on_failure():
-            return recorded_outputs(run, request.differentiated)
+        return recorded_outputs(run, request.differentiated)
     return _on_one_device(engine, layer, arguments)
 
 
@@ -255,7 +280,7 @@ def _once(engine: Engine, layer: keras.Layer, arguments: Nest, reason: str) -> N
     engine.place_variables()
     engine.notices.give(
         f"The `call` of '{layer.name}' cannot be traced, so it runs once, on {device}. The result "
-        "is one device's. To spread it, write it with ops alone: no `.numpy()`, no `print`, and no "
+        "is one device's. To spread it, write it with ops alone: no `.numpy()`, and no "
         f"Python `if` on a tensor. The cause: {reason}",
         about=f"{ON_ONE_DEVICE}: {layer.name}",
     )

@@ -1,5 +1,6 @@
 """Write Keras's own step, up to its loss and metrics, as one function of tensors."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,12 +12,32 @@ from replicate.parameters.optimizer_state import optimizers_of
 from replicate.tracing import trace
 from replicate.tracing.inputs import Rows
 from replicate.tracing.tensors import Nest
+from replicate.util.overrides import current, overridden
 
 
 class Scoring(NamedTuple):
     function: Callable[..., tf.Tensor]
     arguments: tuple[Nest, ...]
     told: dict[int, Rows]  # what the first axes of the targets and their weights are, by id
+
+
+class _Built(BaseException):
+    """Keras has built the model, and was about to call it."""
+
+
+def build(model: keras.Model, data: Nest, training: bool) -> None:
+    """Have Keras build the model as its first call would, and stop short of that call."""
+    call = current(model, "call")
+
+    def only_symbolically(*args: Nest, **kwargs: Nest) -> Nest:
+        if not keras_calls.in_symbolic_scope():
+            raise _Built
+        return call(*args, **kwargs)
+
+    if not model.built:
+        with overridden(model, call=only_symbolically), contextlib.suppress(_Built):
+            x = keras.utils.unpack_x_y_sample_weight(data)[0]
+            keras_calls.call_as_keras_does(model, x, training)
 
 
 def of_batch(model: keras.Model, data: Nest, training: bool) -> Scoring:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +15,7 @@ from replicate.runtime import lookahead
 from replicate.runtime.engine import Engine
 from replicate.runtime.weight_cache import CacheUser
 from replicate.tracing.tensors import Nest
+from replicate.util.shortcuts import Shortcut
 
 _UNCOMPILED_MEMORY = 4  # Without XLA a step is taken to need at most so many times the memory.
 
@@ -36,20 +37,24 @@ class StepFunction:
     ) -> None:
         self._engine, self._steps, host = engine, steps, engine.layout.host
         self.drive = Drive(name, CacheUser(), omit=omit)
-        self._placed, self._on_batch = (
-            loops.step_on(host, function),
-            loops.on_one_batch(host, function),
-        )
+        self._batches_in_a_step = engine.template.steps_per_execution
+        self._placed = loops.step_on(host, function)
+        self._on_batch = loops.on_one_batch(host, function, self._batches_in_a_step > 1)
         self._takes_one_batch, self._prefetches = steps.takes_one_batch(), steps.can_prefetch()
-        self._one_by_one = engine.template.steps_per_execution == 1
-        self._short: dict[str, Callable[[Nest], Nest] | None] = {}
+        self._is_keras_graph = steps.has_stock_maker(name) and not engine.template.run_eagerly
+        self._short: dict[Hashable, Callable[[Nest], Nest] | None] = {}
 
     def __call__(self, data: Any) -> Any:
-        peeks = self._one_by_one and isinstance(data, lookahead.Batches)
+        peeks = self._batches_in_a_step == 1 and isinstance(data, lookahead.Batches)
         if not (self._takes_one_batch or peeks):
             with self._steps.driving(self.drive):
+                if self._is_keras_graph and isinstance(data, lookahead.Batches | lookahead.Taken):
+                    taken = lookahead.Taken(data, self._batches_in_a_step)
+                    return [self._on_batch(batch, taken.element_spec) for batch in taken][-1]
                 return self._placed(data)
         batch = next(iter(data))
+        if self.drive.name == "train_step" and not self.drive.specs:
+            self._steps.note_training_batch(paper.specs_of(batch))
         try:
             return self._run(batch, getattr(data, "element_spec", None))
         except tf.errors.OpError:  # The error for want of memory needs this batch's size.
@@ -85,13 +90,17 @@ class StepFunction:
     def _for_short(self, batch: Nest) -> Callable[[Nest], Nest] | None:
         if not self._takes_one_batch or self._engine.process_group.sharded:
             return None
-        if (specs := short_batches.open_specs(batch)) is None:
+        specs = short_batches.open_specs(batch)
+        if specs is None or not self._engine.policy.uses(Shortcut.SHORT_BATCH):
             return None
-        if repr(specs) not in self._short:
+        # A graph has no more micro-batches than its rows can fill.
+        rows = paper.Workload(self.drive.name, batch).rows
+        key = repr(specs), self._engine.for_at_most(rows)
+        if key not in self._short:
             is_unsuited = not (self._gains_by_a_second_graph() and self._fits_uncompiled(batch))
             is_unsuited = self._engine.process_group.anywhere("a trial of settings", is_unsuited)
-            self._short[repr(specs)] = None if is_unsuited else self._unoptimised(specs)
-        return self._short[repr(specs)]
+            self._short[key] = None if is_unsuited else self._unoptimised(specs, rows)
+        return self._short[key]
 
     def _gains_by_a_second_graph(self) -> bool:
         """Older versions of Keras trace once, so there a second trace must not be felt."""
@@ -108,9 +117,9 @@ class StepFunction:
         found = paper.estimate_if_possible(self._engine, work) if gpus else None
         return not found or paper.fits(found)
 
-    def _unoptimised(self, specs: Nest) -> Callable[[Nest], Nest]:
+    def _unoptimised(self, specs: Nest, rows: int | None) -> Callable[[Nest], Nest]:
         """Trace the step with the rows left open, as Keras does for a second size of batch."""
-        steps, drive = self._steps, Drive(self.drive.name, self.drive.user, is_short=True)
+        steps, drive = self._steps, Drive(self.drive.name, self.drive.user, short_rows=rows)
         traced = tf.function(lambda data: steps.run(drive.name, data), autograph=False)
         with (
             steps.driving(drive),

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 
@@ -16,7 +15,7 @@ from replicate.ir.layout import is_gpu
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of, place_training_state
 from replicate.plan.omissions import Omit
-from replicate.runtime import assignments, calls, precompile, streams
+from replicate.runtime import calls, precompile, streams
 from replicate.runtime.batch_run import BatchRun
 from replicate.runtime.emitter import keep_running
 from replicate.runtime.engine import Engine
@@ -27,11 +26,12 @@ from replicate.runtime.tape import recorded_outputs
 from replicate.runtime.traced_update import TracedUpdate
 from replicate.runtime.update import OptimizerApply, is_ours
 from replicate.runtime.weight_cache import CacheUser
-from replicate.tracing import ops, trace
+from replicate.tracing import trace
 from replicate.tracing.tensors import Nest, tensors_in
 from replicate.util import waiting
 from replicate.util.notices import logger, warn
 from replicate.util.overrides import Scope, current, overridden
+from replicate.util.shortcuts import Shortcut
 
 
 def is_stock_method(model: keras.Model, name: str) -> bool:
@@ -47,7 +47,8 @@ class Drive:
 
     name: str
     user: CacheUser
-    is_short: bool = False  # Its batch is the short one at the end of an epoch.
+    # If its batch is the short one at the end of an epoch, that has at most so many rows.
+    short_rows: int | None = None
     omit: Omit = Omit.NOTHING
     # This is called with the step's graph, just before each run of it.
     before_run: Callable[[tf.Graph], None] = lambda graph: None
@@ -68,6 +69,7 @@ class Steps:
         self._driven = threading.local()
         self._trained_on: Nest = None  # These are the specs of a full batch.
         self._prefetchers: dict[str, Prefetcher] = {}
+        self.graphs: dict[str, tf.Graph] = {}  # of each kind of step, the one that ran last
 
     def forget(self, name: str) -> None:
         self._planners.pop(name, None)
@@ -92,6 +94,13 @@ class Steps:
         """Return each optimizer's update in the latest training step, if it was traced apart."""
         return [update.latest for update in self._updates.values()]
 
+    def note_training_batch(self, specs: Nest, rows: int | None = None) -> None:
+        """Remember a full batch. `rows` is its size, in case the specs leave that open."""
+        new = paper.Workload("train_step", specs)
+        new = new.with_rows(rows) if rows and new.rows is None else new
+        if new.rows or not (known := self.last_training()) or not known.rows:
+            self._trained_on = new.data
+
     def last_training(self) -> paper.Workload | None:
         return self._trained_on and self.workload("train_step", self._trained_on)
 
@@ -103,6 +112,7 @@ class Steps:
         """Tell whether each GPU takes one slice, and Keras runs one step at a time."""
         layout = self._engine.layout
         is_simple = len(layout.slices) == len(layout.devices) and layout.micro_batches == 1
+        is_simple &= self._engine.policy.uses(Shortcut.PREFETCH)
         return is_simple and self.takes_one_batch() and all(map(is_gpu, layout.devices))
 
     def prefetching(self, name: str, batch: Nest) -> Scope:
@@ -125,8 +135,10 @@ class Steps:
 
     def _is_outermost(self, name: str) -> bool:
         """Tell whether Keras calls the step's graph once a batch, and from no loop or branch."""
-        maker = f"make_{name.removesuffix('_step')}_function"
-        return self._template.steps_per_execution == 1 and is_stock_method(self._template, maker)
+        return self._template.steps_per_execution == 1 and self.has_stock_maker(name)
+
+    def has_stock_maker(self, name: str) -> bool:
+        return is_stock_method(self._template, f"make_{name.removesuffix('_step')}_function")
 
     def run(self, name: str, data: Nest) -> Nest:
         """Run the step that `name` names: "train_step", "test_step" or "predict_step"."""
@@ -141,18 +153,16 @@ class Steps:
             optimizers = optimizers_of(template) if name == "train_step" else []
             for optimizer in optimizers:
                 stack.enter_context(self._updating(optimizer, request.omit))
-            if self._drive(name) and self.is_keras_alone(name):
+            reuses = self._engine.policy.uses(Shortcut.PLAN_CACHE)
+            if reuses and self._drive(name) and self.is_keras_alone(name):
                 self._trace_only_once(optimizers, stack)
             with routing.of_template(self._engine, request):
                 run = self._with_loss(name, data, request)
                 if isinstance(run, BatchRun):
-                    with run.python_state.restored_on_failure():
-                        return self._finish(run, name == "train_step", request.omit)
+                    return self._finish(run, name == "train_step", request.omit)
                 if name == "predict_step" and is_stock_method(template, name):
                     return template.predict_step(data)
             request.local_rows = None  # its layers may be called on anything
-            if not self._is_outermost(name):  # the rest of the step may assign any weight
-                request.is_fixed = None
             with routing.of_own_code(self._engine, request, name):
                 results = methods.without_xla(template, name)(data)
         if run:  # a real fault has been raised again by now
@@ -174,26 +184,28 @@ class Steps:
         """Set up the trace of a step that Python drives."""
         name, graph = drive.name, tf.compat.v1.get_default_graph()
         waiting.begin(f"tracing the {WORDS[name]} step")
-        assignments.trusted.add(graph)
         drive.specs, request.omit = paper.specs_of(data), drive.omit
-        if name == "train_step" and not drive.is_short:
-            self._trained_on = drive.specs
+        if name == "train_step" and not drive.short_rows:
+            self.note_training_batch(drive.specs)
         if self._is_outermost(name):
             streams.outermost.add(graph)
             request.prefetched = self._prefetchers[name].inputs(data)
-        if drive.is_short:
+        if drive.short_rows:
+            request.most_rows = drive.short_rows
             request.uncompiled = True
             request.one_each = {id(t) for t in tensors_in(data) if t.shape[:1].as_list() == [None]}
         with tf.init_scope(), tf.device("CPU:0"):
-            nothing, runs = tf.constant(0), request.runs
+            nothing, runs, graphs = tf.constant(0), request.runs, self.graphs
 
         def before_run() -> tf.Tensor:
+            graphs[name] = graph
             drive.before_run(graph)
-            if runs:
+            waiting_runs, runs[:] = runs[:], []
+            if waiting_runs:
                 count = len(self._engine.layout.devices)
                 waiting.begin(f"compiling the {WORDS[name]} step for {count} devices")
-                precompile.compile_side_by_side(runs, count)
-                runs.clear()
+                if self._engine.policy.uses(Shortcut.PRECOMPILE):
+                    precompile.compile_side_by_side(waiting_runs, count)
             return nothing
 
         tf_functions.fed_at_each_call(before_run, tf.TensorSpec((), tf.int32))
@@ -231,37 +243,21 @@ class Steps:
         )
 
     def _is_fixed(self, name: str) -> Callable[[keras.Variable], bool] | None:
-        """Return a test of whether the step leaves a variable alone, if that can be known.
+        """Return a test of whether the step is likely to leave a variable alone.
 
-        An assignment between two steps is noticed by the weight cache.
+        It only shapes the plan. The weight cache reads the answer from the finished graph. Return
+        None if a graph of the user's own may call the step's.
         """
-        template, graph = self._template, tf.compat.v1.get_default_graph()
-        maker = f"make_{name.removesuffix('_step')}_function"
-        is_stock = is_stock_method(template, name) and is_stock_method(template, maker)
-        is_stock &= all(keras_graphs.is_stock(type(own)) for own in optimizers_of(template))
-        constraints = (weight.constraint for weight in template.trainable_weights)
-        is_stock &= all(keras_graphs.is_stock(type(own)) for own in constraints if own)
-        if not self._drive(name) or not (is_stock or self._is_outermost(name)):
+        template, graph, drive = self._template, tf.compat.v1.get_default_graph(), self._drive(name)
+        if not drive or not self.has_stock_maker(name):
             return None
-        trained = [
-            v for own in optimizers_of(template) for v in keras_training.variables_trained_by(own)
-        ]
-        changing = set(
-            map(id, trained + template.trainable_weights if name == "train_step" else [])
-        )
-
-        @functools.cache
-        def calls_python(operations: int) -> bool:
-            """Tell whether the step calls Python code, which may assign anything unseen."""
-            return any(op.type in ops.PYTHON for op in ops.within(graph.get_operations()))
+        optimizers = optimizers_of(template)
+        trained = {id(v) for own in optimizers for v in keras_training.variables_trained_by(own)}
 
         def is_fixed(variable: keras.Variable) -> bool:
-            if id(variable) in changing or not tf_graphs.is_tracing(graph):
-                return False
-            if calls_python(graph.num_operations()):
-                return False
-            handle = keras_variables.handle_in(graph, variable)
-            return handle is None or not any(map(ops.writes, handle.consumers()))
+            learns = name == "train_step" and (variable.trainable or id(variable) in trained)
+            is_assigned = learns or id(variable) in drive.user.assigned
+            return not is_assigned and tf_graphs.is_tracing(graph)
 
         return is_fixed
 
@@ -278,7 +274,7 @@ class Steps:
                 self.jit_compile,
                 sections,
                 self._engine.functions,
-                self._engine.policy.packs,
+                self._engine.policy,
             )
         return overridden(optimizer, apply=self._updates[id(optimizer)])
 
@@ -293,12 +289,13 @@ class Steps:
             return None
         if not is_stock_method(template, "compute_metrics"):  # Keras runs it after the update
             return None
+        scoring.build(template, data, name == "train_step")
         loss, arguments, told = scoring.of_batch(template, data, name == "train_step")
         try:
             return calls.prepare(
                 self._engine, loss, arguments, request, template, told, penalties=False
             )
-        except calls.OtherDevices:
+        except (calls.OtherDevices, calls.MustRunAsWritten):
             return None
         except trace.Unspreadable as obstacle:  # a layer's call will give its own notice
             return str(obstacle) if obstacle.in_loss else None
@@ -334,7 +331,8 @@ class Steps:
         optimizer = self._template.optimizer
         update, outer = current(optimizer, "apply"), optimizer.apply_gradients
         is_stock = getattr(outer, "__func__", None) is keras.Optimizer.apply_gradients
-        if not is_stock or not isinstance(update, OptimizerApply):
+        is_early = self._engine.policy.uses(Shortcut.EARLY_UPDATE)
+        if not (is_stock and is_early and isinstance(update, OptimizerApply)):
             return None
         if not all(isinstance(weight, keras.Variable) for weight in weights):
             return None

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,6 +12,7 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_training
 from replicate.frontend import (
     auto,
+    borrowed_batches,
     hub,
     loops,
     methods,
@@ -47,16 +47,6 @@ def _driven(name: str) -> Callable[..., Any]:
     return method
 
 
-class _Taken(list[Any]):
-    """These are the batches of one step, taken out of Keras's iterator ahead of it."""
-
-    def __init__(self, data: Any, count: int) -> None:
-        super().__init__(itertools.islice(data, count))
-        self.element_spec = getattr(data, "element_spec", None)
-        if not self:
-            raise StopIteration
-
-
 class ParallelTrainer(TemplateProxy):
     """This is the part of a parallel model that compiles, fits, evaluates and predicts."""
 
@@ -76,6 +66,8 @@ class ParallelTrainer(TemplateProxy):
         self._generator = hub.Generator(self._engine, jit_compile="auto")
         self._jit_request: bool | str = "auto"
         self._stand_for(template)
+        if hasattr(template, hub.FUNCTION):  # KerasHub would go on using the one that it has.
+            setattr(template, hub.FUNCTION, None)
         self._follow_template(asked_for)
 
     def __getattr__(self, name: str) -> Any:
@@ -114,7 +106,7 @@ class ParallelTrainer(TemplateProxy):
         # XLA could not reach the host's variables from the template's default device.
         if template.jit_compile:
             template.jit_compile = False
-            template.train_function = template.test_function = template.predict_function = None
+            xla_support.forget_functions(template)
 
     @property
     def jit_compile(self) -> bool:
@@ -153,13 +145,13 @@ class ParallelTrainer(TemplateProxy):
 
     def _make_step_function(self, kind: str, force: bool) -> Any:
         check_no_strategy()
-        self._follow_template()
         name = f"{kind}_function"
-        if force or getattr(self, name) is None:
-            self._steps.forget(f"{kind}_step")
-            self._make_as_the_template_does(name)
-            setattr(self, name, self._wrap_step(kind, getattr(self, name)))
-        return getattr(self, name)
+        with self._engine.lock:  # Another thread must not take Keras's function before its wrapper.
+            self._follow_template()
+            if force or getattr(self, name) is None:
+                self._steps.forget(f"{kind}_step")
+                setattr(self, name, self._wrap_step(kind, self._new_keras_function(kind)))
+            return getattr(self, name)
 
     def _wrap_step(self, kind: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         engine, steps, one_by_one = self._engine, self._steps, self.steps_per_execution == 1
@@ -181,8 +173,10 @@ class ParallelTrainer(TemplateProxy):
                 return self._make_step_function(kind, force=True)(data)
             try:
                 with out_of_memory.explained(engine, work):
-                    if kind == "train" and not driven.drive.specs and self._must_choose():
-                        data = _Taken(data, self.steps_per_execution)
+                    chooses = kind == "train" and not driven.drive.specs and self._must_choose()
+                    if chooses or isinstance(data, lookahead.Watched):
+                        data = lookahead.Taken(data, self.steps_per_execution)
+                    if chooses:
                         driven = self._choose(data[0], data.element_spec)
                     return driven(data)
             finally:
@@ -193,10 +187,11 @@ class ParallelTrainer(TemplateProxy):
     def _new_keras_function(self, kind: str) -> Callable[[Any], Any]:
         """Return a new step function of Keras's, and leave the model's own as it is."""
         name = f"{kind}_function"
-        current = getattr(self, name)
-        self._make_as_the_template_does(name)
-        made = getattr(self, name)
-        setattr(self, name, current)
+        with self._engine.lock, routing.uncompiled():
+            current = getattr(self, name)
+            self._as_the_template_has(f"make_{name}")(force=True)
+            made = getattr(self, name)
+            setattr(self, name, current)
         return made
 
     def _new_training_step(self, omit: Omit = Omit.NOTHING) -> StepFunction:
@@ -226,13 +221,8 @@ class ParallelTrainer(TemplateProxy):
         """Return Keras's method, or the template's override, whose `super()` goes to Keras's."""
         return getattr(type(self.template), name).__get__(self)
 
-    def _make_as_the_template_does(self, name: str) -> None:
-        with routing.uncompiled():
-            self._as_the_template_has(f"make_{name}")(force=True)
-
     def _drive(self, name: str, args: Any, kwargs: Any) -> Any:
         method = self._as_the_template_has(name)
-        self._engine.weight_cache.monitor.forget()
         if name in vars(self.template):
             self._engine.notices.give(
                 f"'{self.name}' has had its `{name}` replaced, and the parallel model runs the "
@@ -251,12 +241,21 @@ class ParallelTrainer(TemplateProxy):
         with contextlib.ExitStack() as stack:
             is_verbose = call.get("verbose") != 0 and keras.config.is_interactive_logging_enabled()
             stack.enter_context(waiting.in_loop(is_verbose))
+            if borrowed_batches.is_owed(call.get("x")):
+                call.set("x", borrowed_batches.given_back(call.get("x")))
             if name == "fit":
-                stack.enter_context(resumable(self, self._engine, call))
+                stack.enter_context(resumable(self, self._engine, call, self._training_graph))
             if self._steps.can_prefetch():
                 steps = call.get("steps_per_epoch" if name == "fit" else "steps")
                 stack.enter_context(lookahead.in_loop(self, steps))
-            return loops.run_on(self._engine.layout.host, method, name, call)
+            stack.enter_context(loops.explaining_datasets(self.template, call))
+            results = loops.run_on(self._engine.layout.host, method, name, call)
+        if name == "fit" and (work := self._steps.last_training()):
+            self._steps.note_training_batch(work.data, call.get("batch_size"))
+        return results
+
+    def _training_graph(self) -> tf.Graph | None:
+        return self._steps.graphs.get("train_step")
 
     @property
     def distribute_strategy(self) -> Any:

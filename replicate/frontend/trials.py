@@ -2,62 +2,22 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from replicate._compat import keras_training, keras_variables, tf_functions
+from replicate._compat import tf_functions
 from replicate.frontend import short_batches
 from replicate.frontend.step_function import StepFunction
-from replicate.parameters import layer_traits
-from replicate.parameters.optimizer_state import training_variables
+from replicate.frontend.step_state import SavedState
 from replicate.runtime import lookahead
 from replicate.runtime.process_group import ProcessGroup
-from replicate.tracing import ops, trace
-from replicate.tracing.python_state import PythonState
+from replicate.tracing import ops
 from replicate.tracing.tensors import Nest
 from replicate.util.overrides import overridden
 
-_Self = TypeVar("_Self")
 _FEWEST_STEPS, _MOST_STEPS = 2, 10
-
-
-def variables_of(template: keras.Model) -> list[keras.Variable]:
-    """Return every Keras variable that a training step may change."""
-    found = [*layer_traits.variables_of(template), *training_variables(template)]
-    return list({id(v): v for v in [*found, keras_variables.global_seed()]}.values())
-
-
-class SavedState:
-    """This keeps the values of variables in the host's memory, and puts them back at its exit."""
-
-    def __init__(self, template: keras.Model) -> None:
-        self._template = template
-        self._values: dict[int, tuple[keras.Variable | tf.Variable, np.ndarray]] = {}
-
-    def add(self, others: Iterable[tf.Variable] = ()) -> None:
-        """Save what is not saved yet. A step may build variables as it is traced."""
-        variables = variables_of(self._template)
-        stores = {id(keras_variables.storage(variable)) for variable in variables}
-        for variable in [*variables, *(v for v in others if id(v) not in stores)]:
-            if id(variable) not in self._values:
-                with tf.device(_store(variable).device):
-                    self._values[id(variable)] = variable, _store(variable).numpy()
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for variable, value in self._values.values():
-            with tf.device(_store(variable).device):
-                _store(variable).assign(value)
-
-
-def _store(variable: keras.Variable | tf.Variable) -> tf.Variable:
-    return variable if isinstance(variable, tf.Variable) else keras_variables.storage(variable)
 
 
 class CannotUndo(Exception):
@@ -92,7 +52,7 @@ class Trial(SavedState):
             if self.refuses_effects and (effects := types & ops.LASTING):
                 raise CannotUndo(f"its {min(effects)} op cannot be undone")
             self.has_drawn |= any(map(ops.advances_a_stream, types))
-            self.add(graph.variables)
+            self.add(graph)
             self._seen.add(graph)
 
 
@@ -107,9 +67,3 @@ def quickest(run: Callable[[], object], group: ProcessGroup, seconds: float = 0.
         nanoseconds = round(1e9 * (time.perf_counter() - start))
         times.append(group.largest("a trial of settings", nanoseconds) / 1e9)
     return min(times)
-
-
-def python_state(template: keras.Model) -> PythonState:
-    """Record all the Python state that a training step can reach."""
-    code = keras_training.scoring_code(template)
-    return trace.state_of(template, template, *code, entries=("train_step",))

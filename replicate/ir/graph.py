@@ -127,3 +127,4 @@ class Update:
     inputs: list[Value]
     outputs: list[Value]
     state_bytes: int  # in the weights and slots that it reads and writes
+    assigns: bool = True

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+from replicate.util.shortcuts import Shortcut
+
 Link = tuple[str, str]  # the device that sends, and the one that receives
 
 
@@ -35,6 +37,10 @@ class Policy(NamedTuple):
     reshard_after_forward: bool = False  # a device holds a weight only while a subgraph uses it
     clustered: bool = False  # sums and gathers meet other processes' on the host
     broken_links: frozenset[Link] = frozenset()  # copies go through the host instead
+    disabled: frozenset[Shortcut] = frozenset()
+
+    def uses(self, shortcut: Shortcut) -> bool:
+        return shortcut not in self.disabled
 
 
 def is_gpu(device: str) -> bool:

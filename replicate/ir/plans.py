@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from replicate.ir.actions import Action, Primitive, Repack, Slot
-from replicate.ir.graph import SmallForm, Step, Value
+from replicate.ir.graph import SmallForm, Step, Subgraph, Value
 from replicate.ir.layout import Layout
 from replicate.ir.parameters import FlatParameter, item_size
 
@@ -28,6 +28,8 @@ class Plan:
     small: dict[str, SmallForm] = dataclasses.field(default_factory=dict)
     schedule: str = ""  # This is the name of the schedule that ordered the passes.
     unread: Sequence[Slot] = ()  # These are computed only to be timed.
+    checks: Collection[Subgraph] = ()  # These may refuse the batch, so no write comes before them.
+    own_sends: bool = True  # Its copies may be sends and receives of our own.
 
     def __str__(self) -> str:
         """Draw a grid with a row for each device. An action stands right of all that it reads.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import tensorflow as tf
 
-from replicate._compat import tf_functions, tf_graphs
+from replicate._compat import tf_functions, tf_graphs, tf_transfers
 from replicate.ir.graph import Site, Subgraph
 from replicate.tracing import ops
 from replicate.tracing.descriptions import structure
@@ -100,6 +100,7 @@ class Kernel:
             with graph.as_default(), tf.device(None):
                 outputs = [tf.constant(0.0)]
             operations.append(outputs[0].op)
+        _keep_reshapes(operations)
         own_effects = list(filter(is_effect, operations))
         # A later assignment waits for a call's effects alone, so a variable's read counts as one.
         effects = [op for op in operations if op in own_effects or ops.reads_in_place(op)]
@@ -118,3 +119,17 @@ class Kernel:
         return [
             None if value.name[0] == "^" else next(remaining) for value in self._subgraph.outputs
         ]
+
+
+def _keep_reshapes(operations: list[tf.Operation]) -> None:
+    """Keep Grappler from the reshapes that follow a transpose.
+
+    Once it has cancelled two transposes it goes by stale shapes, and drops a reshape that matters.
+    """
+    turned: set[str] = set()
+    for op in operations:
+        follows = any(tensor.op.name in turned for tensor in op.inputs)
+        if follows and op.type in ("BroadcastTo", "Reshape"):
+            tf_transfers.keep_from_grappler(op)
+        elif op.type == "Transpose" or (follows and op.type in ops.ELEMENTWISE):
+            turned.add(op.name)

@@ -221,10 +221,36 @@ class Partitioner:
             return _reduced(tensor, placement.reduction, lambda part: moved(stack, part[None]))
         if placement is LOCAL and not (tensor.dtype.is_floating or tensor.dtype.is_complex):
             return tf.zeros((), tensor.dtype) if tensor is self._trace.stream else tensor
+        if isinstance(placement, Partial) and tensor.dtype in (tf.float16, tf.bfloat16):
+            tensor = self._in_float32(tensor)
         if placement in (LOCAL, Partial("Mean")):
             tensor *= tf.cast(share, tensor.dtype)
         # A slice that only borrowed its row adds nothing.
-        return moved(Move(Way.SUM), tf.where(share > 0, tensor, tf.zeros((), tensor.dtype)))
+        total = moved(Move(Way.SUM), tf.where(share > 0, tensor, tf.zeros((), tensor.dtype)))
+        rounded = tf.cast(total, original.dtype)
+        self.shapes[rounded.name] = self.shapes.get(original.name)
+        return rounded
+
+    def _in_float32(self, term: tf.Tensor) -> tf.Tensor:
+        """Compute a slice's term of a 16-bit sum again, in float32.
+
+        One device rounds only the whole sum, which may be finite though its terms overflow.
+        """
+        op, specs = term.op, self._sharding.specs
+        if op.type in ops.CONTAINERS or op.type in ("Cast", "IdentityN") or op.outputs[1:]:
+            return tf.cast(term, tf.float32)
+
+        def widened(given: tf.Tensor) -> tf.Tensor:
+            if given.dtype != term.dtype:
+                return given
+            is_term = given.name in specs and isinstance(specs[given.name].placement, Partial)
+            return self._in_float32(given) if is_term else tf.cast(given, tf.float32)
+
+        made = tf_graphs.retyped(op, list(map(widened, op.inputs)), term.dtype, tf.float32)
+        self._place(made.op, Site.SLICES, op)
+        self.shapes[made.name] = self.shapes.get(term.name)
+        self._trace.op_spans[made.op.name] = self._trace.op_spans.get(op.name)
+        return made
 
     def _sizes(self, original: tf.Tensor, spec: ShardingSpec, want: Want) -> tf.Tensor:
         """Put the batch's rows in place of the slice's, except in an entry that is to stay."""
@@ -240,7 +266,7 @@ class Partitioner:
         powers = count(spec.entries) - count(entries)
         rows, total = (tf.cast(n, tensor.dtype) for n in (self._trace.rows, self._trace.total))
         for power in range(np.max(powers, initial=0)):
-            tensor = tf.where(powers > power, tensor // rows * total, tensor)
+            tensor = tf.where(powers > power, tensor // tf.maximum(rows, 1) * total, tensor)
         return tensor
 
     def _computed(self, entries: np.ndarray | None, dtype: tf.DType) -> tf.Tensor | None:
@@ -257,7 +283,7 @@ class Partitioner:
             return tf.constant(length)
         for name in set(length.names) - self._lengths.keys():
             tensor, axis, by_row = self._trace.stand_ins.measures[name]
-            size = tf.shape(tensor)[axis] // (self._trace.total if by_row else 1)
+            size = tf.shape(tensor)[axis] // (tf.maximum(self._trace.total, 1) if by_row else 1)
             self._lengths[name] = self._pin(size, Site.HOST, size)
         return functools.reduce(
             tf.multiply, [self._lengths[n] for n in length.names], length.factor

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from replicate._compat import tf_graphs
+from replicate._compat import tf_graphs, tf_variables
 from replicate.ir.graph import Group, Node, Site, Subgraph, Value
 from replicate.plan.subgraphs import make_steps
 from replicate.tracing.tensors import tensors_named
@@ -58,6 +58,8 @@ def cut(
             bucket = bucket._replace(section=ROWS_SET_ASIDE if follows_ids else WHOLE_TABLE)
         before = (rounds.get(other.name, (0, bucket)) for other in earlier)
         turn = max((at + (of not in (bucket, None)) for at, of in before), default=0)
+        # A write waits for the step's checks, and the reads before it must not wait with it.
+        turn = max(turn, bool(tf_variables.written_by(op)))
         group = None
         if bucket and inherited:
             turn += (turn + (bucket is not SHARED)) % 2  # the buckets take the odd turns

@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_variables
+from replicate.util import shortcuts
 
 _LEAST_BYTES = 2**20
 _ELEMENTS_AT_ONCE = 2**17
@@ -33,10 +34,11 @@ def initial_values() -> Iterator[None]:
     A weight that is assigned before that never draws one. Either way it has the usual value.
     """
     made, stack = [], contextlib.ExitStack()
+    is_lazy = shortcuts.Shortcut.LAZY_INIT not in shortcuts.disabled()
 
     def create(usual: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
         weight, initializer = keras_variables.initialized_by(options.get("initial_value"))
-        if weight is None or not tf.executing_eagerly() or not _is_large(weight):
+        if weight is None or not (is_lazy and tf.executing_eagerly() and _is_large(weight)):
             return usual(**options)
         stack.enter_context(keras_variables.converting_by(weight, _in_pieces))
         if (draw := _repeatable_draw(weight, initializer)) is None:

@@ -1,5 +1,6 @@
 """Recognise the layers that need special care, and list a layer's variables."""
 
+import types
 from collections.abc import Iterable, Mapping, Sequence
 
 import keras
@@ -7,6 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 from replicate._compat import keras_graphs, keras_saving, keras_training
+from replicate.util.overrides import without_overrides
 
 # Their work is a table look-up, or needs ops that have no GPU kernel.
 _HOST_LAYERS = (
@@ -20,6 +22,19 @@ _HOST_LAYERS = (
     layers.TextVectorization,
     keras.utils.FeatureSpace,
 )
+# No call of a layer that has been built runs these methods.
+OUTSIDE_CALLS = frozenset(
+    """
+    __deepcopy__ __del__ __delattr__ __getstate__ __init__ __init_subclass__ __new__ __reduce__
+    __repr__ __setattr__ __setstate__ __str__ build build_from_config compile compile_from_config
+    compute_metrics compute_output_shape compute_output_spec evaluate export fit from_config
+    get_build_config get_compile_config get_config load_assets load_own_variables load_weights
+    make_predict_function make_test_function make_train_function metrics predict predict_on_batch
+    predict_step quantize reset_metrics reset_state reset_states save save_assets
+    save_own_variables save_weights summary test_on_batch test_step train_on_batch train_step
+    """.split()
+)
+_STOCK_PACKAGES = "builtins", "keras", "keras_hub", "replicate", "tensorflow"
 
 
 def belongs_on_host(layer: keras.Operation, kwargs: Mapping[str, object]) -> bool:
@@ -39,9 +54,41 @@ def densifies_by_row(layer: keras.Operation, args: Sequence[object]) -> bool:
 
 def runs_own_code(layer: keras.Operation) -> bool:
     """Tell whether the layer itself, and not one inside it, runs code that is not Keras's."""
-    functions = (getattr(layer, name, None) for name in ("activation", "activity_regularizer"))
-    code = [type(layer), *filter(None, functions)]
-    return not all(map(keras_graphs.is_stock, code)) or isinstance(layer, layers.Lambda)
+    names = "activation", "activity_regularizer", "recurrent_activation"
+    code = [type(layer), *filter(None, (getattr(layer, name, None) for name in names))]
+    is_stock = all(map(keras_graphs.is_stock, code)) and not isinstance(layer, layers.Lambda)
+    return not is_stock or bool(own_methods(layer))
+
+
+def has_call(model: keras.Model) -> bool:
+    """Tell whether it can be called. A model that only trains others may have just its steps."""
+    return "call" in vars(model) or type(model).call is not keras.Model.call
+
+
+def own_methods(layer: keras.Operation) -> list[object]:
+    """Return the code that a user has put in the place of Keras's, where a call may run it.
+
+    That may be in a subclass, on the layer itself, or patched into Keras's class.
+    """
+    kind = type(layer)
+    stock = [each for each in kind.__mro__ if _is_stock_code(each)]
+    holders = [vars(layer), *(vars(each) for each in kind.__mro__ if each not in stock)]
+    found = [kind.call, kind.__call__]
+    for name, value in (item for holder in holders for item in list(holder.items())):
+        if (callable(value) or isinstance(value, property)) and name not in OUTSIDE_CALLS:
+            if any(name in vars(each) for each in stock):
+                found.append(without_overrides(value))
+    return [code for code in found if code is not None and not _is_stock_code(code)]
+
+
+def _is_stock_code(code: object) -> bool:
+    """A function goes by its globals, since `functools.wraps` lends it another's module."""
+    code = getattr(code, "__func__", code)
+    if isinstance(code, types.FunctionType):
+        module = code.__globals__.get("__name__") or ""
+    else:
+        module = code.__module__ if isinstance(code, type) else ""
+    return module.partition(".")[0] in _STOCK_PACKAGES
 
 
 def keeps_rows_apart(layer: keras.Operation) -> bool:
@@ -73,6 +120,11 @@ def has_own_scoring(model: keras.Model) -> bool:
 
 def is_batch_norm(layer: keras.Operation) -> bool:
     return isinstance(layer, layers.BatchNormalization)
+
+
+def may_normalize_slices(layer: keras.Operation) -> bool:
+    """Tell whether it is a batch norm whose statistics follow Keras's rule, and are its own."""
+    return is_batch_norm(layer) and not layer.synchronized and not own_methods(layer)
 
 
 def is_stateful_rnn(layer: keras.Operation) -> bool:

@@ -23,7 +23,7 @@ def place_optimizers(
 ) -> None:
     """Move each slot to its weight's owner, and all the other variables to the host."""
     beside = {id(slot): of(weight) for own in optimizers for slot, weight in slots_of(own)}
-    variables = [*(variable for own in optimizers for variable in own.variables), *others]
+    variables = [*(variable for own in optimizers for variable in state_of(own)), *others]
     move_variables((variable, beside.get(id(variable), host)) for variable in variables)
 
 
@@ -34,6 +34,13 @@ def optimizers_in(optimizer: keras.Optimizer) -> Iterator[keras.Optimizer]:
         for inner in held if isinstance(held, list) else [held]:
             if isinstance(inner, keras.Optimizer):
                 yield from optimizers_in(inner)
+
+
+def state_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Return its variables, with those that Keras leaves out when one optimizer wraps another."""
+    held = (value for own in optimizers_in(optimizer) for value in vars(own).values())
+    found = [*optimizer.variables, *(v for v in held if isinstance(v, keras.Variable))]
+    return list({id(variable): variable for variable in found}.values())
 
 
 def slots_of(optimizer: keras.Optimizer) -> Iterator[tuple[keras.Variable, keras.Variable]]:
@@ -59,8 +66,9 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
 
 def training_variables(model: keras.Model) -> list[keras.Variable]:
     """Return the variables of the optimizers and the metrics, whether or not those are built in."""
-    holders = optimizers_of(model) + model.metrics + keras_training.given_metrics(model)
-    return [variable for holder in holders for variable in holder.variables]
+    metrics = model.metrics + keras_training.given_metrics(model)
+    held = [*map(state_of, optimizers_of(model)), *(metric.variables for metric in metrics)]
+    return [variable for own in held for variable in own]
 
 
 def slot_bytes(model: keras.Model) -> Callable[[keras.Variable], int]:

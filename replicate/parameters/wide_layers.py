@@ -12,6 +12,8 @@ import keras
 import tensorflow as tf
 from keras import layers
 
+from replicate.parameters import layer_traits
+
 _ALIGNMENT = 16  # A block of so many columns begins where TensorFlow can share its memory.
 
 
@@ -19,6 +21,7 @@ class Capacity(NamedTuple):
     """This is the memory of the smallest GPU, in bytes."""
 
     total: int
+    cuts: bool = True  # whether a matrix that is too large for it may be cut into blocks
 
     @property
     def largest_whole(self) -> int:
@@ -48,7 +51,8 @@ def cut_of(layer: keras.Operation, kwargs: Mapping[str, object], capacity: Capac
     """Return the cut for this call of the layer, or None if it needs none, or cannot have one."""
     if not isinstance(layer, layers.Dense | layers.EinsumDense | layers.Embedding):
         return None
-    is_known = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
+    # A user's own `call` or `kernel` may mix the outputs that the blocks keep apart.
+    is_known = capacity.cuts and not layer_traits.own_methods(layer)
     if not is_known or layer.quantization_mode not in (None, "int8"):
         return None
     weights = {weight.name: weight for weight in layer.weights}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import keras
 
-from replicate._compat import keras_graphs
+from replicate._compat import keras_graphs, keras_training
 from replicate.parameters import layer_traits
 
 # Layers that support XLA, and say that they do not while their variables are out of its reach.
@@ -22,6 +22,9 @@ def bar_xla(model: keras.Model, out_of_reach: bool) -> None:
         if out_of_reach and layer.supports_jit and (layer is model or layer.variables):
             layer.supports_jit = False
             _barred.add(layer)
+            if keras_training.has_chosen_xla(layer):
+                layer.jit_compile = False
+                forget_functions(layer)
         elif not out_of_reach and layer in _barred:
             layer.supports_jit = True
             _barred.remove(layer)
@@ -45,6 +48,8 @@ def unbarred(model: keras.Model) -> Iterator[None]:
             layer.supports_jit = False
 
 
-def is_barred(model: keras.Model) -> bool:
-    """Tell whether any of the model's layers has been barred from XLA."""
-    return not _barred.isdisjoint(keras_graphs.layers_in(model))
+def forget_functions(model: keras.Model) -> None:
+    """Drop the functions that Keras or KerasHub has made for the model, which may use XLA."""
+    for name in "train_function", "test_function", "predict_function", "generate_function":
+        if getattr(model, name, None) is not None:
+            setattr(model, name, None)

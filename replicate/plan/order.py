@@ -21,7 +21,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from replicate.ir.actions import Action, Exchange, Primitive, Stream
-from replicate.ir.graph import Site, Subgraph
+from replicate.ir.graph import Site, Subgraph, Update
 from replicate.ir.layout import Policy
 from replicate.ir.plans import Plan
 from replicate.plan.rounds import Links, Round, rounds
@@ -57,6 +57,7 @@ class _Timetable:
             each: list({makers[s]: None for a in each.actions for s in a.reads if s in makers})
             for each in every
         }
+        self._update_after_checks(every)
         earlier = self._with_fixed_turns()
         self._earlier = {each: earlier[each] for each in _sorted(earlier, lambda _, i: (i,))}
         self._due: dict[Round, float] = {}
@@ -68,6 +69,17 @@ class _Timetable:
         self._time_subgraphs(seconds)
         self._time_followers()
         self._time_leaders()
+
+    def _update_after_checks(self, every: list[Round]) -> None:
+        """Have each update that assigns a variable follow whatever may refuse the batch."""
+        checks: dict[Round | str, Round] = {}
+        for each in every:
+            action = each.actions[0]
+            if isinstance(action.work, Subgraph) and action.work in self.plan.checks:
+                checks[action.device if each.subgraph else each] = each  # A device's keep order.
+        for each in every:
+            if isinstance(work := each.actions[0].work, Update) and work.assigns:
+                self._sources[each] = list(dict.fromkeys([*self._sources[each], *checks.values()]))
 
     def _with_fixed_turns(self) -> Edges:
         """Return the rounds that must come before each round.

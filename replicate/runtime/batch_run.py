@@ -85,11 +85,14 @@ class BatchRun:
         )
         self._variables = {tensor.name: v for v, tensor in trace.variables.inputs.values()}
         self.executable: Executable | None = None  # of its first plan
-        self.python_state = trace.state
         self._prefetched = prefetched
         self.given: Values = {}  # what the first plan starts from
-        frozen = ((name, v) for name, v in self._variables.items() if not v.trainable)
-        self.frozen = {name: keras_variables.storage(variable).handle for name, variable in frozen}
+        scope = keras_calls.stateless_scope()
+        self.frozen = {
+            name: keras_variables.storage(variable).handle
+            for name, variable in self._variables.items()
+            if not variable.trainable and (not scope or scope.get_current_value(variable) is None)
+        }
         _check_rnn_rows(trace.rnn_states, slices.rows)
         self._fed = dict(
             zip((t.name for t in trace.stand_ins.placeholders), inputs.tensors, strict=True)
@@ -318,12 +321,11 @@ class BatchRun:
         for flat_parameter, slots in executable.plan.cached.items():
             if all(slot in values for slot in slots):  # they may have been assigned since
                 continue
-            variables = [
-                self._variables[parameter.variable] for parameter in flat_parameter.parameters
-            ]
-            values.update(
-                zip(slots, self._weight_cache.tensors(flat_parameter, variables), strict=True)
-            )
+            names = [parameter.variable for parameter in flat_parameter.parameters]
+            variables = [self._variables[name] for name in names]
+            weights = [self._fed[name] for name in names]
+            copies = self._weight_cache.tensors(flat_parameter, variables, weights)
+            values.update(zip(slots, copies, strict=True))
         return executable.run(values, self._slices, self._process_group, keep)
 
     def _with_known_rows(self, tensor: tf.Tensor, traced: tf.Tensor) -> tf.Tensor:

@@ -12,6 +12,7 @@ from replicate._compat import keras_calls, keras_graphs, keras_training, tf_grap
 from replicate.lowering import stage_cuts
 from replicate.lowering.program import Program
 from replicate.lowering.weight_uses import WeightTraffic
+from replicate.parameters import layer_traits
 from replicate.plan.sections import SECTIONS, cluster_sections
 from replicate.runtime import capacity
 from replicate.runtime.batch_run import BatchRun, Lowered
@@ -24,16 +25,22 @@ from replicate.sharding.strategies import Sharding
 from replicate.tracing import derivative_limits, trace, tracer
 from replicate.tracing.descriptions import fingerprint
 from replicate.tracing.inputs import Inputs, Rows, shared_inputs
-from replicate.tracing.python_state import PythonState
 from replicate.tracing.tensors import Nest, tensors_in
-from replicate.util import units
+from replicate.tracing.user_code import UserCode
+from replicate.util import shortcuts, units
 from replicate.util.overrides import holding
+from replicate.util.shortcuts import Shortcut
 
 _REMEMBERED_CALLS = 16  # an eager loop alternates between a few modes and shapes
+_REMEMBERED_LAYERS = 32  # for code that calls them one by one
 
 
 class OtherDevices(BaseException):
     """The call that is being traced holds a parallel model, which has devices of its own."""
+
+
+class MustRunAsWritten(Exception):
+    """To trace the call might repeat a side effect of its Python code. None of that has run yet."""
 
 
 _dividing: contextvars.ContextVar[Engine | None] = contextvars.ContextVar("by", default=None)
@@ -93,7 +100,11 @@ def lower(
     penalties: bool = True,
 ) -> Lowered:
     """Do all that `prepare` does, short of reading the variables."""
-    _finish_building(engine, model, function, arguments, penalties)
+    objects = tf.nest.flatten(arguments)
+    if not penalties:
+        objects += [*keras_training.scoring_code(model), *(w.regularizer for w in model.weights)]
+    code = UserCode(model, *objects)
+    _finish_building(engine, model, function, arguments, request, penalties, code)
     known = dict.fromkeys(request.one_each, Rows.ONE_EACH)
     known |= dict.fromkeys(
         map(id, tensors_in(arguments) if request.is_undivided else []), Rows.NONE
@@ -115,18 +126,15 @@ def lower(
     where = request.results_on, engine.layout, engine.policy
     key = inputs.key, rows, id(model), mode, asked, where
     if not (captured := _captured_before(engine, key, request)):
-        objects = tf.nest.flatten(arguments) + (
-            [] if penalties else keras_training.scoring_code(model)
-        )
-        state = trace.state_of(model, *objects)
-        if tf.executing_eagerly() and (used := state.irreversible or state.asks_if_eager):
-            raise trace.Untraceable(f"it uses {used}", None)
-        with state.restored_on_failure():
-            made = _capture(engine, model, function, inputs, request, key, penalties, state)
-        captured = Captured(*made, engine.storage)
-    planner, traced, _ = captured
-    # Each of Keras's traces must have the effects of the model's Python code again.
-    if request.planners is not None and not traced.has_python_effects:
+        _check_may_be_traced(engine, model, code, request, scores=not penalties)
+        try:
+            captured = _capture(engine, model, function, inputs, request, key, penalties, code)
+        except (trace.Untraceable, trace.Unspreadable, OtherDevices) as obstacle:
+            if code.effect and not engine.is_on_paper:
+                raise _final(obstacle, model, code) from None
+            raise
+    planner, traced = captured
+    if request.planners is not None:
         request.planners[key] = captured
     if request.differentiated:
         sections, given = planner.program.sections, traced.variables.inputs.items()
@@ -136,8 +144,48 @@ def lower(
     total, own_rows = request.local_rows or (inputs.rows, {})
     with tf.device(SOURCE if request.prefetched else engine.layout.host):
         total = inputs.checked(total)
-    planner = planner.variant(request.uncompiled, request.omit)
-    return Lowered(planner, traced, inputs, engine.slices(total, own_rows))
+    layout = engine.for_at_most(total if isinstance(total, int) else request.most_rows)
+    layout = engine.layout if own_rows else layout  # Those rows have been divided already.
+    planner = planner.variant(request.uncompiled, request.omit).on(layout)
+    return Lowered(planner, traced, inputs, engine.slices(total, own_rows, layout))
+
+
+def _check_may_be_traced(
+    engine: Engine, model: keras.Layer, code: UserCode, request: Request, scores: bool
+) -> None:
+    """Raise `MustRunAsWritten` unless a trace is sure to be the only run of any side effect.
+
+    An eager call may turn out to need real values, and would then have to run again.
+    """
+    trusts_reading = engine.policy.uses(Shortcut.RETRACE)
+    if code.effect and not request.may_add_effects:
+        raise MustRunAsWritten(code.effect)
+    if engine.is_on_paper or request.is_undivided:
+        return
+    if tf.executing_eagerly():
+        is_unread = not trusts_reading and _has_own_code(model)
+        if reason := code.effect or code.asks_if_eager or "is not to be retraced" * is_unread:
+            raise MustRunAsWritten(reason)
+    elif code.effect:
+        metrics = keras_training.metric_code(model) if scores else []
+        reads_weights = bool(metrics) and UserCode(None, *metrics).reaches_weights
+        if code.may_need_retracing or reads_weights or not trusts_reading:
+            raise MustRunAsWritten(code.effect)
+
+
+def _has_own_code(model: keras.Layer) -> bool:
+    return any(map(layer_traits.runs_own_code, keras_graphs.operations_in(model)))
+
+
+def _final(obstacle: BaseException, model: keras.Layer, code: UserCode) -> BaseException:
+    """Return the error to show, where any other way would repeat the code's side effects."""
+    error = obstacle.__cause__ or ValueError(f"'{model.name}' cannot be spread, as {obstacle}.")
+    tf_graphs.append_to_error(
+        error,
+        f"The Python code of '{model.name}' {code.effect}, so it is not run a second time. If it "
+        f"works in plain Keras, set {shortcuts.VARIABLE}={Shortcut.RETRACE.value}.",
+    )
+    return error
 
 
 def _captured_before(
@@ -145,12 +193,15 @@ def _captured_before(
 ) -> Captured | None:
     """Return an earlier capture of the same step that serves this one too."""
     for other, captured in (request.planners or {}).items():
-        planner, traced, storage = captured
+        planner, traced = captured
+        # Each of Keras's traces must have the effects of the model's Python code again.
+        repeats = traced.has_python_effects or not engine.policy.uses(Shortcut.PLAN_CACHE)
+        if repeats and not (engine.is_on_paper or request.is_undivided):
+            continue
         # A trace that was found to hold at any size of batch is the trace at an open size.
         is_open = key[1] is None and not traced.recorder.needs_these_rows
         if other == key or (is_open and other[:1] + other[2:] == key[:1] + key[2:]):
-            is_stale = storage is not engine.storage and bool(traced.graph.captures)
-            if not is_stale and planner.program.suits(_traffic(engine, traced, request)):
+            if planner.program.suits(_traffic(engine, traced, request)):
                 return captured
     return None
 
@@ -163,26 +214,29 @@ def _capture(
     request: Request,
     key: tuple[Hashable, ...],
     penalties: bool,
-    state: PythonState,
-) -> tuple[Planner, trace.Trace]:
+    code: UserCode,
+) -> Captured:
     """Trace, shard and lower the call.
 
     It is always traced, because Python may have changed it, but the rest is done once.
     """
     fingerprint_of = functools.cache(fingerprint)
     by_slice = not engine.options.sync_batch_norm and len(engine.slices(0).sizes) > 1
+    has_own_code = _has_own_code(model) or (not penalties and layer_traits.has_own_scoring(model))
+    is_unread = has_own_code and not engine.policy.uses(Shortcut.RETRACE)
     call = trace.TraceRequest(
         model,
         function,
         inputs,
         engine.layout.devices[0],
         by_slice,
-        state,
+        code,
         engine.capacity,
         outputs_only=request.outputs_only,
         own_rows_only=request.own_rows_only,
         scores=not penalties,
         tables_on_device=request.tables_on_device,
+        at_real_size=bool(code.effect) or is_unread,
         is_new=lambda traced: (key, fingerprint_of(traced)) not in engine.checked,
     )
     with holding(_dividing, engine):
@@ -195,11 +249,9 @@ def _capture(
     alike = key if traced.recorder.needs_these_rows else (key[0], *key[2:]), found, traffic
     planner = engine.planners.get(alike)
     if planner is None:
-        with state.keeping():  # Sharding traces the code of custom gradients.
-            sharding = propagate(traced, traced.results(penalties), request.differentiated)
-            program = Program(
-                traced, sharding, _stage_ends(engine, model, traced, sharding, request), traffic
-            )
+        sharding = propagate(traced, traced.results(penalties), request.differentiated)
+        ends = _stage_ends(engine, model, traced, sharding, request)
+        program = Program(traced, sharding, ends, traffic)
         results_on = request.results_on or engine.results_on
         planner = Planner(
             program,
@@ -210,11 +262,13 @@ def _capture(
             engine.functions,
             request.is_undivided,
         )
-    if found and not any(tf.is_symbolic_tensor(outer) for outer, _ in traced.graph.captures):
-        engine.planners = dict([*engine.planners.items(), (alike, planner)][-_REMEMBERED_CALLS:])
+    is_kept = found and engine.policy.uses(Shortcut.PLAN_CACHE)
+    if is_kept and not any(tf.is_symbolic_tensor(outer) for outer, _ in traced.graph.captures):
+        most = _REMEMBERED_CALLS * (1 if model is engine.template else _REMEMBERED_LAYERS)
+        engine.planners = dict([*engine.planners.items(), (alike, planner)][-most:])
         if not traced.recorder.needs_these_rows:
-            engine.checked = [*engine.checked, (key, found)][-_REMEMBERED_CALLS:]
-    return planner, traced
+            engine.checked = [*engine.checked, (key, found)][-most:]
+    return Captured(planner, traced)
 
 
 def _stream_weights_if_needed(engine: Engine, traced: trace.Trace, request: Request) -> None:
@@ -240,7 +294,9 @@ def _stream_weights_if_needed(engine: Engine, traced: trace.Trace, request: Requ
 
 def _traffic(engine: Engine, traced: trace.Trace, request: Request) -> WeightTraffic:
     variables, policy = traced.variables, engine.policy
-    is_fixed = None if policy.reshard_after_forward else request.is_fixed
+    # A stateless scope gives the weights other values than the cache would find in their storage.
+    caches = policy.uses(Shortcut.WEIGHT_CACHE) and keras_calls.stateless_scope() is None
+    is_fixed = request.is_fixed if caches and not policy.reshard_after_forward else None
     fixed = frozenset(
         tensor.name
         for key, (variable, tensor) in variables.inputs.items()
@@ -269,7 +325,9 @@ def _finish_building(
     model: keras.Layer,
     function: Callable[..., Nest],
     arguments: Sequence[Nest],
+    request: Request,
     way: bool,
+    code: UserCode,
 ) -> None:
     """Build the layers that are not built yet.
 
@@ -278,6 +336,10 @@ def _finish_building(
     mode = repr((id(model), way, keras_calls.call_arguments()))
     if mode not in engine.built_for:
         if not all(layer.built for layer in keras_graphs.layers_in(model)):
+            is_asked_for = request.is_undivided or (engine.is_on_paper and request.may_add_effects)
+            if code.effect and not is_asked_for:
+                engine.built_for.update([] if engine.is_on_paper else [mode])
+                raise MustRunAsWritten("")  # That run builds them.
             trace.finish_building(model, function, *arguments, device=engine.layout.host)
         engine.built_for.add(mode)
     engine.place_variables()

@@ -52,7 +52,7 @@ def check_each_weight_fits(program: Program, capacity: Capacity, differentiated:
                     f"The weight '{variable.path}' takes {units.size(size)}"
                     f"{', and as much again for its gradient' * trains}, but a GPU has "
                     f"{units.size(capacity.total)}. Only Dense, EinsumDense and embedding layers "
-                    "can be cut into blocks, in floats or int8. Use one of "
-                    "those, or divide this layer into several smaller ones."
+                    "can be cut into blocks, in floats or int8, and with no method overridden. Use "
+                    "one of those, or divide this layer into several smaller ones."
                 )
                 raise OutOfMemory(None, None, message)

@@ -14,7 +14,7 @@ from replicate.ir.actions import Action, Exchange, Primitive, Repack, Slot
 from replicate.ir.graph import Subgraph, Transfer, Update
 from replicate.ir.plans import Plan
 from replicate.lowering.kernels import Kernel, plain_function
-from replicate.runtime import moves, packing, streams
+from replicate.runtime import guards, moves, packing, streams
 from replicate.runtime.process_group import ProcessGroup
 from replicate.runtime.slices import Slices
 
@@ -53,7 +53,11 @@ class Executable:
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         emitted: dict[Action, range] = {}
         results = {*self.plan.results, *self.plan.unread}
-        with contextlib.nullcontext() if self.recorded else tf_tapes.stop_recording():
+        with (
+            contextlib.nullcontext() if self.recorded else tf_tapes.stop_recording(),
+            # Keras's eager call runs each op as it is written.
+            contextlib.nullcontext() if graph else tf_functions.without_grappler(),
+        ):
             for action in self.plan.actions:
                 inputs = [values[slot] for slot in action.reads]
                 first = graph.num_operations() if graph else 0
@@ -69,6 +73,8 @@ class Executable:
         if graph:
             keep_running(graph, [values[slot] for slot in self.plan.unread])
             streams.keep_order(self.plan, emitted)
+            if self.kernels:
+                guards.note(self.plan, emitted)
         return [values[slot] for slot in self.plan.results]
 
     def perform(

@@ -21,7 +21,9 @@ from replicate.runtime.planner import Planner
 from replicate.runtime.process_group import ProcessGroup
 from replicate.runtime.slices import Count, Slices
 from replicate.runtime.weight_cache import CacheUser, WeightCache
+from replicate.util import shortcuts
 from replicate.util.notices import Notices
+from replicate.util.shortcuts import Shortcut
 
 
 class Engine:
@@ -46,15 +48,20 @@ class Engine:
         has_links = not all(
             name.startswith("CPU") for name in (self.layout.host, *self.layout.devices)
         )
-        self.policy = Policy(has_links, options.recompute, process_group.count > 1, broken)
+        disabled = shortcuts.disabled()
+        packs = has_links and Shortcut.PACKING not in disabled
+        self.policy = Policy(packs, options.recompute, process_group.count > 1, broken, disabled)
         self.weight_cache = WeightCache(self.layout, self.policy)
         settings = {name: getattr(options, name) for name in ("sync_batch_norm", "stages")}
         settings |= {'weights_device="auto"': True} if options.auto else {}
         settings["micro_batches"] = self.layout.micro_batches
+        settings[shortcuts.VARIABLE] = sorted(shortcut.value for shortcut in disabled)
         self._counts = counts = process_group.replica_counts(len(self.layout.replicas), settings)
         first = sum(counts[: process_group.index])
         self._replicas, self._own = sum(counts), range(first, first + counts[process_group.index])
-        self.capacity = capacity.of(self.layout, process_group)
+        self.capacity = capacity.of(self.layout, process_group)._replace(
+            cuts=self.policy.uses(Shortcut.BLOCKS)
+        )
         self.placement = self._new_placement(options)
         self.lock = threading.RLock()
         self._previewed: object = None
@@ -63,7 +70,8 @@ class Engine:
         self.checked: list[Hashable] = []  # the traces that were shown to hold at any batch size
         self.built_for: set[str] = set()  # the modes in which every layer has been built
         self.untraceable: dict[Hashable, str] = {}  # with the reason
-        self.functions, self.storage, self.is_on_paper = FunctionCache(), object(), False
+        self.functions = FunctionCache()
+        self.is_on_paper = False
 
     def _new_placement(self, options: Options) -> ParameterPlacement:
         # In a cluster the looked-up rows' gradients meet on the host.
@@ -81,7 +89,8 @@ class Engine:
 
     def use(self, options: Options) -> None:
         """Change `spread` and `recompute`, and move the variables to match."""
-        self.options, self.placement.spread, self.storage = options, options.spread, object()
+        self.options = options
+        self.placement.spread = options.spread
         self.policy = self.policy._replace(reshard_after_forward=options.recompute)
         self.place_variables()
         if not self.is_on_paper:
@@ -109,8 +118,20 @@ class Engine:
     def owner_of(self, variable: keras.Variable) -> str:
         return self.placement.owner_of(variable) if self.is_on_paper else owners.of(variable)
 
-    def slices(self, rows: Count, own_rows: Mapping[int, tf.Tensor] | None = None) -> Slices:
-        return Slices(rows, self._replicas, self.layout.micro_batches, self._own, own_rows)
+    def slices(
+        self,
+        rows: Count,
+        own_rows: Mapping[int, tf.Tensor] | None = None,
+        layout: Layout | None = None,
+    ) -> Slices:
+        micro_batches = (layout or self.layout).micro_batches
+        return Slices(rows, self._replicas, micro_batches, self._own, own_rows)
+
+    def for_at_most(self, rows: int | None) -> Layout:
+        """Return the layout, less the micro-batches that so few rows would leave empty."""
+        needed = self.layout.micro_batches if rows is None else -(-rows // self._replicas)
+        count = max(min(needed, self.layout.micro_batches), 1)
+        return dataclasses.replace(self.layout, micro_batches=count)
 
     def rows_by_process(self, rows: int) -> list[int]:
         sizes, micro = iter(self.slices(rows).sizes), self.layout.micro_batches

@@ -77,7 +77,7 @@ class Estimate:
         given = [Slot(tensor.name, None, host) for tensor in whole]
         given += [Slot(name, None, engine.owner_of(v)) for name, v in self._variables.items()]
         each = trace.rows, trace.share, trace.stream
-        given += [Slot(t.name, part, host) for t in each for part in engine.layout.slices]
+        given += [Slot(t.name, part, host) for t in each for part in planner.layout.slices]
         self._executable = planner.executable(wanted, given, first=True, update=update)
         self.plan = self._executable.plan
 

@@ -3,8 +3,9 @@
 import concurrent.futures
 import contextvars
 import dataclasses
+import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -84,6 +85,32 @@ class Batches:
             into.set_result(next(self._iterator))
         except Exception as error:
             into.set_exception(error)
+
+
+class Watched:
+    """This is an iterator that shows each batch to `see`, as a step takes it."""
+
+    def __init__(
+        self, iterator: Iterator[Nest], element_spec: Nest, see: Callable[[Nest], None]
+    ) -> None:
+        self._iterator, self.element_spec, self._see = iterator, element_spec, see
+
+    def __iter__(self) -> "Watched":
+        return self
+
+    def __next__(self) -> Nest:
+        self._see(batch := next(self._iterator))
+        return batch
+
+
+class Taken(list[Nest]):
+    """These are the batches of one step, taken out of Keras's iterator ahead of it."""
+
+    def __init__(self, data: Iterable[Nest], count: int) -> None:
+        super().__init__(itertools.islice(data, count))
+        self.element_spec = getattr(data, "element_spec", None)
+        if not self:
+            raise StopIteration
 
 
 class _Wrapper:

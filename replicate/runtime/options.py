@@ -40,7 +40,6 @@ class Options:
 class Captured(NamedTuple):
     planner: Planner
     trace: trace.Trace
-    storage: object  # It stands for where the variables were, as the trace may hold their handles.
 
 
 @dataclasses.dataclass
@@ -58,6 +57,8 @@ class Request:
     # Whether a variable is sure not to change before this call, in the graph that is being traced.
     is_fixed: Callable[[keras.Variable], bool] | None = None
     results_on: str | None = None
+    is_in_own_code: bool = False  # The code around the call runs as it is written.
+    may_add_effects: bool = True  # Code with side effects may run. Not so for a mere estimate.
     prefetched: dict[int, Prefetched] = dataclasses.field(default_factory=dict)  # by tensors' ids
     called: set[str] = dataclasses.field(default_factory=set)  # the layers, by name
     uncompiled: bool = False  # The plan is to use no XLA, though its program was made for that.
@@ -65,5 +66,6 @@ class Request:
     is_undivided: bool = False
     tables_on_device: bool = False  # That replica holds the embedding tables, and looks rows up.
     omit: Omit = Omit.NOTHING
+    most_rows: int | None = None  # of a batch whose size is left open
     one_each: Collection[int] = ()  # the ids of tensors that are known to have the batch's rows
     runs: list[BatchRun] = dataclasses.field(default_factory=list)  # of the calls so far

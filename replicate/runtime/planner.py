@@ -1,6 +1,7 @@
 """Make the plans of one program on one layout, each of them once."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Protocol
@@ -24,6 +25,7 @@ from replicate.plan.subgraphs import computable
 from replicate.runtime.emitter import Computation, Executable
 from replicate.tracing import ops
 from replicate.util.notices import logger
+from replicate.util.shortcuts import Shortcut
 
 
 class UpdateSteps(Hashable, Protocol):
@@ -75,6 +77,8 @@ class Planner:
 
     def on(self, layout: Layout) -> "Planner":
         """Return a planner of the same program, for other devices of the same kind."""
+        if layout == self.layout:
+            return self
         other = copy.copy(self)
         other.layout, other._executables = layout, {}
         return other
@@ -141,7 +145,8 @@ class Planner:
         steps = cut()
         goes_back = any(isinstance(step, Subgraph) and step.group.backward_of for step in steps)
         compiled = self._compiler.compiled_groups(steps, recompute) if goes_back else set()
-        repeated = program.worth_repeating(steps, compiled) if compiled and not recompute else set()
+        repeats = compiled and not recompute and self.policy.uses(Shortcut.FUSION)
+        repeated = program.worth_repeating(steps, compiled) if repeats else set()
         self._repeated |= repeated
         return cut(repeated=repeated) if repeated else steps
 
@@ -155,10 +160,23 @@ class Planner:
         def takes_packing(work: Subgraph | Update) -> bool:
             return kernels[work].compiled and (alike or isinstance(work, Update))
 
-        plan = fused(plan, takes_packing, goes_on and not self.policy.reshard_after_forward)
-        return ordered(
-            plan, self.program.seconds, self.policy._replace(reshard_after_forward=self._recompute)
-        )
+        if self.policy.uses(Shortcut.FUSION):
+            plan = fused(plan, takes_packing, goes_on and not self.policy.reshard_after_forward)
+        checks = {
+            step for step in plan.steps if isinstance(step, Subgraph) and self._is_check(step)
+        }
+        plan = dataclasses.replace(plan, checks=checks, own_sends=self.policy.uses(Shortcut.SENDS))
+        policy = self.policy._replace(reshard_after_forward=self._recompute)
+        return ordered(plan, self.program.seconds, policy) if policy.uses(Shortcut.ORDER) else plan
+
+    def _is_check(self, subgraph: Subgraph) -> bool:
+        """Tell whether the step's writes must wait for the subgraph.
+
+        Any op may fail on a bad shape, and to wait for the devices' forward pass costs nothing.
+        """
+        group = subgraph.group
+        is_forward = group.site is not Site.HOST and not group.backward_of
+        return is_forward or any(map(ops.may_refuse, self.program.operations(subgraph)))
 
 
 def _names(tensors: Sequence[tf.Tensor]) -> tuple[str, ...]:

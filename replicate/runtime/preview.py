@@ -17,6 +17,7 @@ from replicate.sharding.strategies import Sharding
 from replicate.tracing import trace, tracer
 from replicate.tracing.inputs import Inputs, shared_inputs
 from replicate.tracing.tensors import Nest
+from replicate.tracing.user_code import UserCode
 from replicate.util import devices
 from replicate.util.notices import logger
 
@@ -32,8 +33,8 @@ def is_possible(model: keras.Model) -> bool:
 
 def traced(model: keras.Model, capacity: Capacity) -> tuple[trace.Trace, Sharding] | None:
     """Return a sharded trace of a training call, or None if only a real call may be traced."""
-    graph, state = keras_graphs.functional_of(model), trace.state_of(model)
-    if graph is None or state.irreversible:
+    graph, code = keras_graphs.functional_of(model), UserCode(model)
+    if graph is None or code.effect:
         return None
 
     def call(x: Nest) -> Nest:
@@ -42,15 +43,13 @@ def traced(model: keras.Model, capacity: Capacity) -> tuple[trace.Trace, Shardin
     with tf_graphs.new_graph("preview").as_default(), keras_calls.calling_with({}):
         arguments = [keras.tree.map_structure(_stand_in, graph.input)]
         inputs = Inputs(arguments, shared_inputs(model, arguments))
-        request = trace.TraceRequest(model, call, inputs, devices.default(), False, state, capacity)
+        request = trace.TraceRequest(model, call, inputs, devices.default(), False, code, capacity)
         try:
             found = tracer.trace(request)
             return found, propagate(found, found.results(penalties=True), differentiated=False)
         except trace.Untraceable:
             logger.info("'%s' cannot be cut until it is called.", model.name, exc_info=True)
             return None
-        finally:
-            state.restore()
 
 
 def _stand_in(declared: keras.KerasTensor) -> Nest:

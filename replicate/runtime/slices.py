@@ -48,7 +48,8 @@ class Slices:
     """This says how one batch is divided, and which of its slices this process computes.
 
     No op should see an empty tensor: it aborts cuDNN, and gives NaN statistics. So a
-    slice with no rows borrows the batch's first row, and has a share of zero.
+    slice with no rows borrows the batch's first row, and has a share of zero. Only in a batch
+    that has no rows itself are the slices empty, as one device's tensors would be.
     """
 
     def __init__(
@@ -68,7 +69,8 @@ class Slices:
         self.own = range(own.start * micro_batches, own.stop * micro_batches)
         self._real = [_at_most_one(size) for size in self.sizes]
         self.all_real = len(self.sizes) == 1 or (isinstance(rows, int) and all(self._real))
-        self.held = [_at_least_one(self.sizes[i]) for i in self.own]  # a borrowed row included
+        borrowed = _at_most_one(rows)
+        self.held = [self.sizes[i] + (1 - self._real[i]) * borrowed for i in self.own]
         self.held = [rows] if len(self.sizes) == 1 else self.held
         self._starts = self._offsets(self.sizes)
         self.first_row = sum(self.sizes[: self.own.start])

@@ -41,12 +41,11 @@ def keep_order(plan: Plan, emitted: Mapping[Action, range]) -> None:
 
     def order(effects: Collection[tf.Operation] | None) -> None:
         every = graph.get_operations()
-        roots = [*graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
-        live = None if effects is None else _leading_to([*effects, *roots])
+        live = None if effects is None else live_ops(graph, effects)
         # Sends find their receives by name, so two calls of the graph must never run at once.
         # TensorFlow sees to that for a graph that assigns a variable.
         takes_turns = effects is not None and (graph in outermost or any(map(_assigns, effects)))
-        emitter = _Order(plan, takes_turns, graph in outermost)
+        emitter = _Order(plan, takes_turns and plan.own_sends, graph in outermost)
         with tf_tapes.stop_recording(), tf.name_scope("order"):
             for action, positions in emitted.items():
                 own = every[positions.start : positions.stop]
@@ -57,7 +56,9 @@ def keep_order(plan: Plan, emitted: Mapping[Action, range]) -> None:
         tf_functions.after_tracing(graph, order)
 
 
-def _leading_to(roots: list[tf.Operation]) -> set[tf.Operation]:
+def live_ops(graph: tf.Graph, effects: Collection[tf.Operation]) -> set[tf.Operation]:
+    """Return the ops that a call of a finished function runs."""
+    roots = [*effects, *graph.control_outputs, *(tensor.op for tensor in graph.outputs)]
     found = set(roots)
     while roots:
         op = roots.pop()
@@ -151,7 +152,7 @@ class _Order:
             return [op for action in actions for op in self._ends[action]]
         if key not in self._tokens:
             hub = self._plan.layout.host if actions[1:] else actions[0].issuer
-            self._tokens[key] = _token(hub, (op for a in actions for op in self._on(hub, [a])))
+            self._tokens[key] = token(hub, (op for a in actions for op in self._on(hub, [a])))
         if (key, device) not in self._heard:
             with tf.device(device):
                 self._heard[key, device] = kept(self._tokens[key]).op
@@ -175,7 +176,8 @@ def _has_layout(tensor: tf.Tensor) -> bool:
     return tensor.dtype.is_floating and (tensor.shape.rank or 0) > 1
 
 
-def _token(device: str, waits: Iterable[tf.Operation]) -> tf.Tensor:
+def token(device: str, waits: Iterable[tf.Operation]) -> tf.Tensor:
+    """Return a tensor that exists once these ops have run, and that travels on no stream."""
     waits = list(waits)
     with tf.device(device):
         zero = tf.constant(0, tf.int32)

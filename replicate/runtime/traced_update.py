@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from replicate._compat import tf_graphs, tf_tapes
+from replicate._compat import tf_graphs, tf_tapes, tf_variables
 from replicate.ir.actions import Slot
 from replicate.ir.graph import Update, Value
 from replicate.lowering import update_buckets, xla
 from replicate.lowering.kernels import FunctionCache, Functions, Kernel
-from replicate.runtime import assignments
 from replicate.tracing.tensors import small_form
 
 PREFIX = "update/"  # it sets the update's values apart from the model's
@@ -28,7 +27,6 @@ class TracedUpdate:
     ) -> None:
         """`state_bytes` has the sizes of the weights and slots, by their handles' names."""
         self._trace, self._state_bytes, self._host = trace, state_bytes, host
-        assignments.trusted.add(trace.graph)  # it runs only as a part of other graphs
         functions, self._parts = Functions(trace.graph, cache), []
         for part in parts:
             device = part.bucket.owner or host
@@ -93,5 +91,7 @@ class TracedUpdate:
                 inputs = [dataclasses.replace(each, travels=False) for each in inputs]
             outputs = [value(each.name) for each in part.subgraph.outputs]
             state = sum(self._state_bytes.get(each.name, 0) for each in part.subgraph.inputs)
-            found[Update(device, inputs, outputs, state)] = kernel
+            operations = (graph.get_operation_by_name(node.name) for node in part.subgraph.nodes)
+            assigns = any(map(tf_variables.written_by, operations))
+            found[Update(device, inputs, outputs, state, assigns)] = kernel
         return found

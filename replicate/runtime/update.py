@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_training, keras_variables, tf_graphs
-from replicate.ir.layout import is_gpu
+from replicate._compat import call_stack, keras_training, keras_variables, tf_graphs
+from replicate.ir.layout import Policy, is_gpu
 from replicate.lowering import update_buckets
 from replicate.lowering.autodiff import Gradient, add_up
 from replicate.lowering.kernels import FunctionCache
@@ -18,11 +18,13 @@ from replicate.runtime import table_update
 from replicate.runtime.device_functions import BesideInputs
 from replicate.runtime.traced_update import TracedUpdate
 from replicate.util.overrides import current, overridden
+from replicate.util.shortcuts import Shortcut
 
 _Spec = tuple[tf.TensorSpec, ...]  # of a gradient's term, or of a sparse one's values and indices
 
 # A smaller model's update takes less time than a call of compiled code can save.
 _MIN_WEIGHTS = 1_000_000
+_ALONE = Policy()
 
 
 class OptimizerApply:
@@ -38,13 +40,10 @@ class OptimizerApply:
         jit_compile: bool | str = False,
         sections: Mapping[int, int] | None = None,
         cache: FunctionCache | None = None,
-        overlaps: bool = False,
+        policy: Policy = _ALONE,
     ) -> None:
-        """`sections` tells, by the weights' ids, which gradients come together.
-
-        With `overlaps` the devices are not the host, which is idle while they compute.
-        """
-        self._overlaps = overlaps
+        """`sections` tells, by the weights' ids, which gradients come together."""
+        self._policy = policy
         self._optimizer, self._host, self._jit_compile = optimizer, host, jit_compile
         self._cache = cache or FunctionCache()
         self._sections = {} if sections is None else sections
@@ -107,8 +106,9 @@ class OptimizerApply:
         optimizer = self._optimizer
         trained = variables or keras_training.variables_trained_by(optimizer)
         with contextlib.ExitStack() as stack:
-            for own in optimizer_state.optimizers_in(optimizer):
-                stack.enter_context(keras_training.without_all_reduce(own))
+            if self._policy.uses(Shortcut.EARLY_UPDATE):
+                for own in optimizer_state.optimizers_in(optimizer):
+                    stack.enter_context(keras_training.without_all_reduce(own))
             if all(owners.of(variable) == self._host for variable in trained):
                 stack.enter_context(tf.device(self._host))
             elif tf.executing_eagerly():
@@ -130,7 +130,8 @@ class OptimizerApply:
     def _in_two_parts(self, variable: keras.Variable, specs: list[_Spec]) -> bool:
         """Tell whether it is a table on the CPU, whose update can go on while the GPUs work."""
         is_sparse = bool(specs) and all(len(spec) == 2 for spec in specs)
-        on_cpu = self._overlaps and not is_gpu(owners.of(variable))
+        overlaps = self._policy.packs and self._policy.uses(Shortcut.TABLE_UPDATE)
+        on_cpu = overlaps and not is_gpu(owners.of(variable))
         return is_sparse and on_cpu and table_update.suits(self._optimizer, variable)
 
     def _trace(self, specs: list[list[_Spec]], variables: list[keras.Variable]) -> TracedUpdate:
@@ -184,7 +185,8 @@ class OptimizerApply:
         )
 
     def worth_compiling(self, variables: list[keras.Variable]) -> bool:
-        return not tf.executing_eagerly() and is_worth_compiling(self._jit_compile, variables)
+        is_traced = not tf.executing_eagerly() and self._policy.uses(Shortcut.EARLY_UPDATE)
+        return is_traced and is_worth_compiling(self._jit_compile, variables)
 
 
 def is_worth_compiling(jit_compile: bool | str, variables: Sequence[keras.Variable]) -> bool:
@@ -200,9 +202,9 @@ def is_ours(apply: Callable[..., None]) -> bool:
 
 
 def take_over_optimizers(weights: Sequence[keras.Variable], host: str) -> None:
-    """Have the optimizers that train these weights work on the owners, and not on GPU:0."""
+    """Have the callers' optimizers of these weights work on the owners, and not on GPU:0."""
     ours = set(map(id, weights))
-    for optimizer in owners.alive((keras.Optimizer,)):
+    for optimizer in call_stack.held_by_callers(keras.Optimizer):
         trained = set(map(id, keras_training.variables_trained_by(optimizer)))
         if trained and trained <= ours and "apply" not in vars(optimizer):
             optimizer_state.place_optimizers(host, [optimizer])

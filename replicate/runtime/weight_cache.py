@@ -2,8 +2,10 @@
 
 TensorFlow never writes into a buffer that a tensor still holds: an assignment of any kind, from
 any graph, gives the variable a new one. So to hold the value that was sent, and to compare its
-address with the variable's, sees every assignment and reads no weight. On a GPU that would
-synchronise it, so there the addresses are compared only if something has touched a weight.
+address with the variable's, sees every assignment and reads no weight. That is done
+before each step, and waits for the GPUs that own such weights.
+
+An assignment within the step is found in its finished graph, which then sends those weights itself.
 """
 
 import contextlib
@@ -11,21 +13,22 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_variables, tf_functions, tf_tapes
+from replicate._compat import keras_variables, tf_functions, tf_graphs, tf_tapes, tf_variables
 from replicate.ir.actions import Slot
-from replicate.ir.layout import Layout, Policy, is_gpu
+from replicate.ir.layout import Layout, Policy
 from replicate.ir.parameters import FlatParameter
 from replicate.lowering.kernels import Function, plain_function
 from replicate.plan import scheduler
-from replicate.runtime import assignments
 from replicate.runtime.emitter import Executable
 from replicate.runtime.process_group import ProcessGroup
 from replicate.runtime.slices import Slices
+from replicate.tracing import ops
 
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -79,6 +82,9 @@ class CacheUser:
     The copies that it reads are cached for as long as it lives.
     """
 
+    def __init__(self) -> None:
+        self.assigned: set[int] = set()  # the variables that its graphs may write, by their ids
+
 
 class _CachedCopies:
     """These are the copies of one flat parameter, one on each of its devices."""
@@ -97,18 +103,11 @@ class _CachedCopies:
         for device in flat_parameter.devices:
             with tf.device(device):
                 self.stores.append(keras_variables.new_store(flat_parameter.parameters[0].wire))
-        self._variables = variables
-        self._is_on_gpus = any(map(is_gpu, flat_parameter.owners))
-        self._handles: set[int] | None = None
+        self.variables = variables
         # Without their names, the weights of equal sections travel by the same functions.
         parameters = (p._replace(weight=str(i)) for i, p in enumerate(flat_parameter.parameters))
         nameless = flat_parameter._replace(parameters=tuple(parameters))
-        self._read, self._send = _functions(nameless, layout, policy)
-
-    @property
-    def is_guarded(self) -> bool:
-        """Tell whether it is filled, and any assignment since would have been heard of."""
-        return bool(self._seen[0] and self._handles and not assignments.is_exposed(self._handles))
+        self._read, self.send = _functions(nameless, layout, policy)
 
     def release(self) -> None:
         for store in self.stores if self._seen[0] else []:
@@ -117,25 +116,31 @@ class _CachedCopies:
         self._seen = [], []
 
     def refresh(self) -> None:
-        weights = self._read(*(keras_variables.storage(v).handle for v in self._variables))
+        weights = self._read(*(keras_variables.storage(v).handle for v in self.variables))
         addresses = list(map(address, weights))
         if addresses != self._seen[0]:
             with tf_functions.without_grappler():  # It finds nothing to improve in these copies.
-                copies = self._send(*weights)
+                copies = self.send(*weights)
             for store, copy in zip(self.stores, copies, strict=True):
                 with tf.device(store.device):
                     store.assign(copy)
             self._seen = addresses, list(weights)
-            # The variables may have moved since the last time, and have other handles now.
-            self._handles = assignments.watch(self._variables) if self._is_on_gpus else None
+
+
+class _Reading(NamedTuple):
+    """This is a graph's reading of cached copies."""
+
+    copies: _CachedCopies
+    weights: Sequence[tf.Tensor]  # as the step itself has read them from their variables
+    landings: list[tf.Tensor]  # There is an `Identity` of the copy on each device.
 
 
 class WeightCache:
     def __init__(self, layout: Layout, policy: Policy) -> None:
         self._layout, self._policy, self._lock = layout, policy, threading.RLock()
-        self.monitor = assignments.WriteMonitor()
         self._copies: dict[Hashable, _CachedCopies] = {}
         self._running: dict[int, list[CacheUser]] = {}  # by thread, from the outermost
+        self._unsettled: dict[tf.Graph, list[_Reading]] = {}  # of graphs that are being traced
 
     @contextlib.contextmanager
     def running(self, user: CacheUser) -> Iterator[None]:
@@ -143,26 +148,28 @@ class WeightCache:
         with self._lock:
             own = self._running.setdefault(threading.get_ident(), [])
             own.append(user)
-            active = {each for users in self._running.values() for each in users}
         try:
             with self._lock, tf_tapes.stop_recording():
+                active = {each for users in self._running.values() for each in users}
                 self._copies = {key: own for key, own in self._copies.items() if own.users}
                 for copies in self._copies.values():
                     if copies.users.isdisjoint(active):
                         copies.release()
-                is_quiet = self.monitor.saw_no_write_since(user)
                 for copies in self._copies.values():
-                    if user in copies.graphs and not (is_quiet and copies.is_guarded):
+                    if user in copies.graphs:
                         copies.refresh()
-                self.monitor.note(user)
             yield
         finally:
-            own.pop()
+            with self._lock:
+                own.pop()
 
     def tensors(
-        self, flat_parameter: FlatParameter, variables: Sequence[keras.Variable]
+        self,
+        flat_parameter: FlatParameter,
+        variables: Sequence[keras.Variable],
+        weights: Sequence[tf.Tensor],
     ) -> list[tf.Tensor]:
-        """Return the cached flat parameter on each device."""
+        """Return the flat parameter on each device. The call read `weights` from `variables`."""
         wire, is_eager = flat_parameter.parameters[0].wire, tf.executing_eagerly()
         starts = tuple(p.block and p.block.start for p in flat_parameter.parameters)
         key = tuple(map(id, variables)), starts, flat_parameter.owners, flat_parameter.devices, wire
@@ -171,14 +178,51 @@ class WeightCache:
                 self._copies[key] = _CachedCopies(
                     flat_parameter, variables, self._layout, self._policy
                 )
-            copies, user = self._copies[key], self._running.get(threading.get_ident(), [])[-1:]
-            copies.users.update(user)
-            copies.graphs.update([] if is_eager else user)
-            copies.refresh()
+            copies = self._copies[key]
+            copies.users.update(self._user())
+            if is_eager:
+                copies.refresh()
         found = []
         for store in copies.stores:
             with tf.device(store.device), tf_tapes.stop_recording():
                 flat = tf.raw_ops.ReadVariableOp(resource=store.handle, dtype=wire)
                 flat.set_shape([flat_parameter.elements])
-                found.append(flat)
+                found.append(flat if is_eager else tf.identity(flat))
+        if not is_eager:
+            self._settle_later(_Reading(copies, weights, found))
         return found
+
+    def _user(self) -> list[CacheUser]:
+        """Return the kind of step that this thread is running, if there is one."""
+        return self._running.get(threading.get_ident(), [])[-1:]
+
+    def _settle_later(self, reading: _Reading) -> None:
+        graph = tf.compat.v1.get_default_graph()
+        readings = self._unsettled.setdefault(graph, [])
+        readings.append(reading)
+        if len(readings) == 1:
+            tf_functions.after_tracing(graph, functools.partial(self._settle, graph))
+
+    def _settle(self, graph: tf.Graph, effects: Collection[tf.Operation] | None) -> None:
+        """Let a finished graph read the copies of what it never writes. It sends the others."""
+        users, state = self._user(), tf_variables.state_in(graph)
+        written = {id(handle) for handle, inner in state if tf_variables.is_written(inner)}
+        # Python code may assign anything, unseen.
+        is_known = effects is not None and ops.PYTHON.isdisjoint(tf_functions.op_types_in(graph))
+        for copies, weights, landings in self._unsettled.pop(graph):
+            assigned = {
+                id(variable)
+                for variable, weight in zip(copies.variables, weights, strict=True)
+                if not (is_known and users and getattr(weight, "graph", None) is graph)
+                or id(keras_variables.storage(variable).handle) in written
+            }
+            for user in users:
+                user.assigned |= assigned
+            with tf_tapes.stop_recording():
+                if assigned:
+                    for landing, sent in zip(landings, copies.send(*weights), strict=True):
+                        tf_graphs.set_input(landing.op, 0, sent)
+                else:
+                    with self._lock, tf.init_scope():
+                        copies.graphs.update(users)
+                        copies.refresh()

@@ -18,13 +18,13 @@ def check(trace: Trace, inputs: Inputs) -> None:
     for outer in trace.operations:
         span = trace.op_spans[outer.name]
         for op in ops.within([outer]):
-            if found := _obstacle(op, trace, sources, op in fragile):
+            if found := _obstacle(op, sources, op in fragile):
                 subject = f"layer '{span.path}'" if span else "the loss"
                 raise Unspreadable(f"{subject} {found[0]}", found[1], in_loss=span is None)
 
 
 def _obstacle(
-    op: tf.Operation, trace: Trace, sources: Callable[[], list[tf.Tensor]], is_fragile: bool
+    op: tf.Operation, sources: Callable[[], list[tf.Tensor]], is_fragile: bool
 ) -> tuple[str, str] | None:
     """Return what stands in the way at this op, if anything does, and the way out."""
     if ops.assigns(op) and tf_tapes.may_take_higher_orders(sources()):
@@ -37,7 +37,7 @@ def _obstacle(
     if tf_gradients.has_users_gradient(op):
         if tf_tapes.has_tangent(sources()):
             return "has a custom gradient, which forward mode ignores", "use a `GradientTape`"
-        if _gradient_has_effects(op, trace):
+        if _gradient_writes(op):
             return "has a custom gradient with side effects", "have it only return gradients"
     elif op.type != "IdentityN" and tf_gradients.gradient_override(op):
         # A tape ignores the override, and `tf.gradients` follows it.
@@ -53,8 +53,7 @@ def _sources(trace: Trace, inputs: Inputs) -> list[tf.Tensor]:
     return [*filter(ops.is_differentiable, inputs.tensors), *weights]
 
 
-def _gradient_has_effects(op: tf.Operation, trace: Trace) -> bool:
-    with trace.state.keeping(), tf_tapes.stop_recording():
-        before, found = trace.state.effects(), custom_gradients.traced(op)
-        writes = found is not None and any(map(ops.writes, found.graph.get_operations()))
-        return writes or trace.state.effects() != before
+def _gradient_writes(op: tf.Operation) -> bool:
+    with tf_tapes.stop_recording():
+        found = custom_gradients.traced(op)
+    return found is not None and any(map(ops.writes, found.graph.get_operations()))

@@ -1,5 +1,6 @@
 """Sort ops into families, by what they do besides computing."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
@@ -26,14 +27,21 @@ ELEMENTWISE = frozenset(
     """.split()
 )
 PRODUCTS = ("BatchMatMul", "Conv", "CudnnRNN", "DepthwiseConv", "Einsum", "MatMul")
-# These change something that is not a variable.
+# What these do cannot be undone.
 LASTING = PYTHON | frozenset(
     """
-    IteratorGetNext IteratorGetNextSync LookupTableImportV2 LookupTableInsertV2 LookupTableRemoveV2
-    PrintV2 WriteFile WriteHistogramSummary WriteScalarSummary WriteSummary
+    IteratorGetNext IteratorGetNextSync PrintV2 WriteFile WriteHistogramSummary WriteScalarSummary
+    WriteSummary
     """.split()
 )
+# These fail on some values, such as a label that is out of range, or a singular matrix.
+_VALIDATING = (
+    *("Bincount", "CTC", "Cholesky", "Decode", "DenseBincount", "Gather", "LookupTable"),
+    *("MatrixInverse", "MatrixSolve", "Parse", "Ragged", "ResourceGather", "ScatterNd", "Segment"),
+    *("Sparse", "StringToNumber", "TensorScatter", "TopK", "UnsortedSegment"),
+)
 _DRAW_WORDS = ("Multinomial", "Random", "TruncatedNormal")
+_GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 
 
 def within(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
@@ -99,6 +107,20 @@ def only_asserts(op: tf.Operation) -> bool:
     """Tell whether the op is an assertion, or the conditional that TensorFlow wraps one in."""
     found = {inner.type for inner in within([op])} if op.type in ("Assert", "If") else set()
     return "Assert" in found and found <= {"Assert", "Const", "Identity", "NoOp", "Placeholder"}
+
+
+def may_refuse(op: tf.Operation) -> bool:
+    """Tell whether the op may raise an error over the values in a batch.
+
+    A gradient's own ops are given only indices that the forward pass has accepted.
+    """
+
+    def refuses(inner: tf.Operation) -> bool:
+        if inner.type in _CHECKS | PYTHON:
+            return True
+        return inner.type.startswith(_VALIDATING) and not _GRADIENT_SCOPE.search(inner.name)
+
+    return any(map(refuses, within([op])))
 
 
 def is_differentiable(tensor: tf.Tensor) -> bool:

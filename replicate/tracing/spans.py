@@ -141,10 +141,12 @@ class SpanRecorder:
         if layer_traits.belongs_on_host(layer, kwargs):
             with self.giving(Role.LOOKUP):
                 return _changed(call(*args, **kwargs), functools.partial(self._like, args))
-        if layer_traits.is_batch_norm(layer) and self._slice_batch_norm and not layer.synchronized:
+        if self._slice_batch_norm and layer_traits.may_normalize_slices(layer):
             outputs = self._normalized(layer, functools.partial(call, *args, **kwargs))
         elif cut := wide_layers.cut_of(layer, kwargs, self._capacity):
             outputs = self.blocks.call(layer, cut, functools.partial(call, *args, **kwargs))
+        elif self._fixed.everything and _is_a_stock_loop(layer):
+            return self._with_rows_open(call, args, kwargs)
         else:
             outputs = call(*args, **kwargs)
         if layer_traits.densifies_by_row(layer, args):
@@ -154,6 +156,15 @@ class SpanRecorder:
             if any(t.shape.rank and t.shape[0] == rows for t in tensors_in(outputs)):
                 return _changed(outputs, self._opened)
         return outputs
+
+    def _with_rows_open(self, call: Callable[..., Nest], args: Nest, kwargs: Nest) -> Nest:
+        """Open the rows for this call alone, since a loop cannot be opened once it is traced."""
+        if not self._fixed.rows or tensors_in(args)[0].shape[:1] != [self._fixed.rows]:
+            return call(*args, **kwargs)
+        args, kwargs = _changed((args, kwargs), self._opened)
+        outputs = call(*args, **kwargs)
+        shapes = [[self._fixed.rows, *tensor.shape[1:]] for tensor in tensors_in(pack(outputs))]
+        return self.at_real_size(outputs, list(map(tf.TensorShape, shapes)))
 
     def given_to(self, layer: keras.Operation | None, arguments: Nest) -> Nest:
         """Return a layer's arguments, at their real size if it needs that.
@@ -232,6 +243,11 @@ class SpanRecorder:
             with keras_calls.autocasting(None):
                 batch_norm.advance(layer, found[-1])
         return outputs
+
+
+def _is_a_stock_loop(layer: keras.Operation) -> bool:
+    is_loop = isinstance(layer, keras.layers.RNN) and not layer.stateful
+    return is_loop and not layer_traits.may_read_batch_size(layer)
 
 
 def _changed(structure: Nest, change: Callable[[tf.Tensor], tf.Tensor]) -> Nest:

@@ -3,9 +3,8 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import traceback
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 
 import keras
 import tensorflow as tf
@@ -16,13 +15,15 @@ from replicate.ir.placements import LOCAL, REPLICATE, ShardingSpec
 from replicate.parameters import layer_traits
 from replicate.parameters.wide_layers import Capacity
 from replicate.tracing.inputs import Inputs
-from replicate.tracing.python_state import PythonState
 from replicate.tracing.spans import FixedRows, Role, Span, SpanRecorder
 from replicate.tracing.static_shapes import shape_of
 from replicate.tracing.tensors import Nest, filled, map_tensors, pack, tensors_in
+from replicate.tracing.user_code import UserCode
 from replicate.tracing.variables import Variables
 from replicate.util.notices import summary_of
-from replicate.util.overrides import Scope, current, holding, overridden
+from replicate.util.overrides import Scope, holding
+
+_ROOT = "call"  # A layer's name may begin with "_", which an outermost name scope may not.
 
 _inside = contextvars.ContextVar("inside", default=False)
 _recorder: contextvars.ContextVar[SpanRecorder] = contextvars.ContextVar("watcher")
@@ -53,41 +54,22 @@ def inside() -> Scope:
     return holding(_inside, True)
 
 
-def state_of(model: keras.Layer, *more: object, entries: Iterable[str] = ()) -> PythonState:
-    """Record all the Python state that the model's own code, and `more`, can reach."""
-    own = filter(layer_traits.runs_own_code, keras_graphs.operations_in(model))
-    return PythonState([*own, *more], entries)
-
-
 def finish_building(
     model: keras.Layer, function: Callable[..., Nest], *arguments: Nest, device: str
 ) -> None:
     """Trace `function` and never run it: layers and metrics get built, and nothing else changes."""
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors_in(arguments)]
-    inherited, state = keras_calls.call_arguments(), state_of(model)
+    inherited = keras_calls.call_arguments()
 
     def traced(*tensors: tf.Tensor) -> None:
-        with tf.device(device), keras_calls.calling_with(inherited), inside():
+        with tf.device(device), tf.name_scope(_ROOT), keras_calls.calling_with(inherited), inside():
             function(*filled(arguments, tensors))
 
-    def once_built(
-        layer: keras.Layer, call: Callable[..., Nest], /, *args: Nest, **kwargs: Nest
-    ) -> Nest:
-        if not keras_calls.in_symbolic_scope():
-            state.add(layer)
-        return call(*args, **kwargs)
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(state.restore)
-        for layer in keras_graphs.layers_in(model):
-            if not layer.built and layer_traits.runs_own_code(layer):
-                noting = functools.partial(once_built, layer, current(layer, "call"))
-                stack.enter_context(overridden(layer, call=noting))
-        try:
-            with tf.init_scope():
-                tf.function(traced, autograph=False).get_concrete_function(*specs)
-        except Exception as error:  # the model's own code, which may raise anything
-            raise as_untraceable(error, model) from error
+    try:
+        with tf.init_scope():
+            tf.function(traced, autograph=False).get_concrete_function(*specs)
+    except Exception as error:  # the model's own code, which may raise anything
+        raise as_untraceable(error, model) from error
 
 
 def to_be_scored(*values: Nest) -> Nest:
@@ -104,12 +86,13 @@ class TraceRequest:
     inputs: Inputs
     device: str  # where it would have run, for the text of an error
     slice_batch_norm: bool
-    state: PythonState
+    code: UserCode
     capacity: Capacity
     outputs_only: bool = False  # neither their logits nor what it leaves behind can be read
     own_rows_only: bool = False  # the first argument holds the rows of this process alone
     scores: bool = False  # it ends in the loss
     tables_on_device: bool = False  # look-ups run beside the other ops
+    at_real_size: bool = False  # as Keras would trace it, so that no second trace is needed
     is_new: Callable[["Trace"], bool] = lambda _: True  # False for one that was checked before
 
 
@@ -132,7 +115,7 @@ class Trace:
         )
 
     def run(self, call: TraceRequest, fixed: bool = False) -> "Trace":
-        layers, self.state = keras_graphs.layers_in(call.model), call.state
+        layers, self.code = keras_graphs.layers_in(call.model), call.code
         self.scored = call.scores and layer_traits.has_own_scoring(call.model)
         is_eager = tf.executing_eagerly()
         with (
@@ -165,12 +148,12 @@ class Trace:
                 arguments = self.recorder.at_real_size(
                     arguments, [t.shape for t in call.inputs.tensors]
                 )
-            results = call.function(*arguments)
+            with tf.name_scope(_ROOT):
+                results = call.function(*arguments)
             self.outputs = pack(results, logits=not call.outputs_only, as_made=True)
             self._left = {} if call.scores or call.outputs_only else self._find_left(is_eager)
             self.left = pack(list(self._left.values()), as_made=True)
-            self.effects = call.state.effects()
-            self.has_python_effects = bool(self._left or self.effects or call.state.irreversible)
+            self.has_python_effects = bool(self._left or call.code.effect)
         self.operations: list[tf.Operation] = self.graph.get_operations()
         names = [op.name for op in self.operations]
         # For each op, the innermost call that made it. None outside the model, as in the loss.
@@ -196,14 +179,14 @@ class Trace:
                 raise ValueError("It keeps a tensor that was made inside a loop or a conditional.")
             return tensor
 
-        self.state.replace_left(self.outputs, note)
+        self.code.leftovers.replace(self.outputs, note)
         return found
 
     def bring_to_life(self, left: list[Nest]) -> None:
         """Put the real values in place of the tensors that the call left on objects."""
         real = dict(zip(self._left, left, strict=True))
         if real:
-            self.state.replace_left(self.outputs, lambda tensor: real.get(id(tensor), tensor))
+            self.code.leftovers.replace(self.outputs, lambda tensor: real.get(id(tensor), tensor))
 
     def first_uses(self) -> dict[Hashable, int]:
         """Return the position at which each variable, by its id, and each block is first used."""

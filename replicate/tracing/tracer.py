@@ -18,11 +18,10 @@ _MEASURES = ops.CONTAINERS | {"Shape", "Size"}  # A container may hold a measure
 def trace(call: TraceRequest) -> Trace:
     """Trace the call with the batch open, except in the code that needs to know its size.
 
-    That may take several attempts, and the Python state keeps the effects of the last one alone.
+    That may take several attempts. Code that has side effects gets just one.
     """
     rows = call.inputs.rows if isinstance(call.inputs.rows, int) else None
-    # Code that cannot be undone is traced once, at the real size, as Keras would trace it.
-    fixed, direct = FixedRows(rows, everything=bool(rows and call.state.irreversible)), set[int]()
+    fixed, direct = FixedRows(rows, everything=bool(rows and call.at_real_size)), set[int]()
     all_direct = False
     first_failure: Untraceable | None = None
 
@@ -31,16 +30,13 @@ def trace(call: TraceRequest) -> Trace:
         if not rows or fixed.everything:
             return None
         real = Trace(call, None if all_direct else direct, FixedRows())
-        with call.state.keeping():
-            call.state.restore()
-            try:
-                real.run(call, fixed=True)
-            except Exception as error:  # the model's own code, which may raise anything
-                return _failure(error, real, call)
-            return real, Comparison(real)
+        try:
+            real.run(call, fixed=True)
+        except Exception as error:  # the model's own code, which may raise anything
+            return _failure(error, real, call)
+        return real, Comparison(real)
 
     while True:
-        call.state.restore()
         attempt = Trace(call, None if all_direct else direct, fixed)
         try:
             attempt.run(call)
@@ -53,23 +49,21 @@ def trace(call: TraceRequest) -> Trace:
             # Where Keras's own trace fails too, its error is the one to show.
             failure = real if isinstance(real, Untraceable) else failure
             first_failure = first_failure or failure
-            if not isinstance(failure.__cause__, AttributeError) or all_direct:
+            if not isinstance(failure.__cause__, AttributeError) or all_direct or call.code.effect:
                 raise first_failure from first_failure.__cause__
             all_direct = True  # code such as an inner tape wants a variable, and not its value
             as_on_one_device.cache_clear()
             continue
         if more := attempt.variables.needed_directly() - direct:
+            if call.code.effect:
+                raise Untraceable("it uses a variable both inside and outside a function", None)
             direct |= more
             as_on_one_device.cache_clear()
             continue
         real = as_on_one_device() if _is_in_doubt(attempt, call) and call.is_new(attempt) else None
         if isinstance(real, Untraceable):
             raise real
-        if real and real[0].effects != attempt.effects and not fixed.everything:
-            fixed.everything = True  # as when it notes the batch's size somewhere
-            continue
-        with call.state.keeping():
-            suspects = real[1].differing(attempt) if real else []
+        suspects = real[1].differing(attempt) if real else []
         if not (real and _fix(fixed, suspects, real[0], len(suspects))):
             if rows and (fixed.kinds or fixed.everything):
                 with attempt.graph.as_default(), tf.device(None):

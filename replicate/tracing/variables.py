@@ -54,7 +54,8 @@ class Variables(keras.StatelessScope):
         self.reads.append(variable)
         graphs = self._enclosing_graphs(variable)
         if graphs is None:
-            return keras_variables.storage(variable)
+            given = self.original_scope and self.original_scope.get_current_value(variable)
+            return keras_variables.storage(variable) if given is None else given
         if id(variable) not in self._values:
             self.declare(variable, list(variable.shape))
         keras_variables.note_access(variable)
@@ -65,6 +66,8 @@ class Variables(keras.StatelessScope):
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         variable, value = update
         graphs = self._enclosing_graphs(variable)
+        if graphs is None and self.original_scope:
+            raise ValueError(f"'{variable.path}' is assigned in place, under a stateless scope.")
         if graphs is None:
             keras_variables.storage(variable).assign(value)
         elif keras_variables.storage(variable) is None and id(variable) not in self.inputs:

@@ -66,8 +66,11 @@ class _ByThread:
         return self.current()(*args, **kwargs)
 
 
-def is_override(value: object) -> bool:
-    return isinstance(value, _ByThread)
+def without_overrides(value: object) -> object:
+    """Return what an instance's attribute holds of its own. A mere override holds None."""
+    if not isinstance(value, _ByThread):
+        return value
+    return None if value.before is _ABSENT else value.before
 
 
 def current(target: object, name: str) -> Callable[..., Any]:

@@ -5,18 +5,16 @@ Both are in one file, so one rename publishes them, and no kill can leave them a
 
 import functools
 import json
-import tempfile
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 
 import h5py
 import keras
 import numpy as np
 import tensorflow as tf
 
-from replicate._compat import keras_loops, keras_saving
-from replicate.frontend import checkpoints
+from replicate._compat import keras_loops
+from replicate.frontend import checkpoints, savers
 from replicate.frontend.resume.progress import Progress
 from replicate.util.notices import logger, summary_of, warn
 from replicate.util.overrides import Scope, overridden
@@ -74,7 +72,8 @@ class Backup:
 
     def _save(self, save: Callable[[], None], progress: Progress) -> None:
         def save_weights(filepath: str, overwrite: bool = True) -> None:
-            checkpoints.save_atomically(functools.partial(self._write, progress), filepath)
+            room = savers.size_of_file(self._template) + len(noted := progress.to_bytes())
+            checkpoints.save_atomically(functools.partial(self._write, noted), filepath, room=room)
 
         def write(metadata: str) -> None:
             if metadata != self._metadata and tf.io.gfile.exists(self._metadata):
@@ -85,14 +84,12 @@ class Backup:
 
         checkpoints.save_atomically(write, self._metadata)
 
-    def _write(self, progress: Progress, path: str) -> None:
-        if keras_saving.is_remote_path(path):
-            with tempfile.TemporaryDirectory() as folder:
-                self._write(progress, local := str(Path(folder, "draft.weights.h5")))
-                return tf.io.gfile.copy(local, path, overwrite=True)
-        self._template.save_weights(path)
+    def _write(self, progress: bytes, path: str) -> None:
+        # This is past the template's own method, which tells of variables that a backup does hold.
+        with tf.device("CPU:0"):
+            type(self._template).save_weights(self._template, path)
         with h5py.File(path, "r+") as stored:
-            stored[_DATASET] = np.frombuffer(progress.to_bytes(), "uint8")
+            stored[_DATASET] = np.frombuffer(progress, "uint8")
             stored[_DATASET].attrs[_CHECKSUM] = _checksum(stored)
 
 

@@ -4,19 +4,26 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from replicate._compat import keras_loops
+from replicate._compat import keras_graphs, keras_loops
 from replicate.frontend import loops, short_batches
 from replicate.frontend.dry_run import dry_run
 from replicate.frontend.resume import progress
 from replicate.frontend.resume.backup import Backup
-from replicate.frontend.resume.progress import Arrays, Progress
+from replicate.frontend.resume.progress import METRICS, UNLISTED, Arrays, Progress
+from replicate.frontend.steps import is_stock_method
+from replicate.parameters.optimizer_state import optimizers_of
+from replicate.runtime import lookahead
 from replicate.runtime.engine import Engine
+from replicate.tracing import user_code
+from replicate.tracing.tensors import Nest
 from replicate.util import termination
 from replicate.util.notices import warn
 
@@ -24,16 +31,19 @@ Logs = dict[str, Any] | None
 
 
 @contextlib.contextmanager
-def resumable(model: keras.Model, engine: Engine, call: loops.Arguments) -> Iterator[None]:
+def resumable(
+    model: keras.Model, engine: Engine, call: loops.Arguments, graph: Callable[[], tf.Graph | None]
+) -> Iterator[None]:
     """Make the `fit` inside resumable.
 
-    Nothing changes unless the chief has a `BackupAndRestore`.
+    Nothing changes unless the chief has a `BackupAndRestore`. `graph` gives the training step
+    that ran last.
     """
     given = [c for c in call.callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
     backups = [Backup(callback, engine.template) for callback in given]
     with contextlib.ExitStack() as stack:
         if engine.process_group.anywhere("the start of a call", bool(backups)):
-            run = _Fit(model, engine, call, backups, stack)
+            run = _Fit(model, engine, call, backups, graph, stack)
             for backup in backups:
                 stack.enter_context(backup.kept())
             stack.enter_context(keras_loops.seeing_epochs(model, run.follow))
@@ -57,6 +67,7 @@ class _Fit:
         engine: Engine,
         call: loops.Arguments,
         backups: list[Backup],
+        graph: Callable[[], tf.Graph | None],
         stack: contextlib.ExitStack,
     ) -> None:
         self.model, self.process_group, self._engine = model, engine.process_group, engine
@@ -69,6 +80,8 @@ class _Fit:
         self._is_over = False
         self._source: Backup | None = None
         self._resumed: Progress | None = None
+        self._real_graph = graph
+        self._dry_graph: tf.Graph | None = None
 
     def follow(self, epochs: keras_loops.Epochs) -> None:
         self.epochs = epochs
@@ -97,8 +110,26 @@ class _Fit:
         if self.process_group.anywhere("the start of a call", bool(damage)):
             raise OSError(self.process_group.from_chief(damage.encode(errors="replace")).decode())
         self._source = next((own for own in reversed(self._backups) if own.exists()), None)
-        if self.epochs and self.process_group.anywhere("the start of a call", bool(self._source)):
-            dry_run(self._engine, self._engine.template.train_step, self.epochs.spec)
+        if self.epochs and self.process_group.anywhere("the start of a call", self._must_trace()):
+            step = self._engine.template.train_step
+            self._dry_graph = dry_run(self._engine, step, self.epochs.spec, updates=True)
+
+    def _must_trace(self) -> bool:
+        """Tell whether the backup has parts that only a trace of the step builds, or finds."""
+        template, saved = self._engine.template, self._source and self._source.progress()
+        if not self._source or not user_code.of_training(template).effect:
+            return bool(self._source)
+        arrays = Progress.from_bytes(saved).arrays if saved else {}
+        parts = [*keras_graphs.layers_in(template), *optimizers_of(template)]
+        is_built = all(part.built for part in parts if part is not template.optimizer)
+        lacks_metrics = len(arrays.get(METRICS, [])) > len(template.metrics_variables)
+        return not is_built or lacks_metrics or bool(arrays.get(UNLISTED))
+
+    def model_state(self) -> Arrays:
+        return progress.model_state(self._engine.template, self._real_graph() or self._dry_graph)
+
+    def _restore_model_state(self, resumed: Progress) -> list[str]:
+        return progress.restore_model_state(self._engine.template, self._dry_graph, resumed.arrays)
 
     def resume(self) -> None:
         """Restore the progress. This comes after the callbacks have begun and reset themselves."""
@@ -111,14 +142,29 @@ class _Fit:
         saved = self.process_group.from_chief(saved)
         self._resumed = resumed = Progress.from_bytes(saved) if saved else None
         setattr(self.model, keras_loops.RESUME_EPOCH, resumed.epoch if resumed else None)
+        self._keep_the_shuffle(self.epochs, resumed)
         if resumed:
             self._check_batching(resumed)
             self.now.epoch = resumed.epoch
             progress.restore_callbacks(resumed, self._callbacks)
-            progress.restore_model_state(self._engine.template, resumed.arrays)
+            for name in self._restore_model_state(resumed):
+                if name != METRICS or resumed.batch:
+                    warn(
+                        f"The backup's {name} do not fit '{self.model.name}', and start afresh. If "
+                        "the model is as it was, run one batch through it before `fit`."
+                    )
             if resumed.epoch < (self._call.get("epochs") or resumed.epoch + 1):
                 earlier = range(self._call.get("initial_epoch") or 0, resumed.epoch)
                 self._pass_over_epochs(self.epochs, len(earlier))
+
+    def _keep_the_shuffle(self, epochs: keras_loops.Epochs, resumed: Progress | None) -> None:
+        """Give Keras's own shuffle a seed if it has none, so that a later run has its order."""
+        seed = resumed.seed if resumed and resumed.seed is not None else secrets.randbits(30)
+        is_offered = epochs.is_unseeded and not self.process_group.index
+        seed = self.process_group.largest("the start of a call", seed if is_offered else -1)
+        if seed >= 0:
+            self.now.seed = seed
+            epochs.shuffle_by(itertools.count(seed))
 
     def _check_batching(self, resumed: Progress) -> None:
         for name, was in resumed.batching.items():
@@ -126,11 +172,11 @@ class _Fit:
                 warn(
                     f"The backup was made {resumed.batch} batches into epoch {resumed.epoch + 1}, "
                     f"with {name}: {was}. Received: {self.now.batching[name]}. That epoch starts "
-                    "again from the backup's weights, so some rows are seen twice. To go on from "
-                    "the next step, stop now and run as before."
+                    "again from the backup's weights, so some samples are seen twice. To go on "
+                    "from the next step, stop now and run as before."
                 )
                 resumed.batch = 0
-                del resumed.arrays["metrics"]
+                resumed.arrays.pop(METRICS, None)
 
     def _pass_over_epochs(self, epochs: keras_loops.Epochs, count: int) -> None:
         """Read past the data of the epochs that were done before.
@@ -145,19 +191,19 @@ class _Fit:
             with epochs.ending_with_the_data():
                 for first, *_, batches in epochs.as_keras_does():
                     reads = reads_all or not first
-                    if not (self._pass_over(batches) if reads else first < end):
+                    if not (self._pass_over(batches)[1] if reads else first < end):
                         end = first
                         raise StopIteration
 
-    def _pass_over(self, batches: Iterator[object]) -> bool:
-        """Read past one step's batches. Return False if there are no more."""
+    def _pass_over(self, batches: Iterator[Nest]) -> tuple[list[Nest], bool]:
+        """Read one step's batches, and tell whether any process has found some."""
         taken = list(itertools.islice(batches, self.model.steps_per_execution))
         for batch in taken:
             short_batches.note(batch)
         found = self.process_group.anywhere("a step that was done before", bool(taken))
         if self.process_group.stopping:  # the backup is still the latest
             raise termination.ending()
-        return found
+        return taken, found
 
     def _reenter(self, resumed: Progress) -> None:
         """Undo what Keras did in beginning the epoch again, such as a change of learning rate."""
@@ -165,11 +211,7 @@ class _Fit:
         if self._source:
             self.model.load_weights(self._source.weights)
         self.process_group.take_chiefs(template)
-        for name in progress.restore_model_state(template, resumed.arrays):
-            warn(
-                f"The backup's {name} do not fit '{template.name}', and start afresh in the middle "
-                "of an epoch. If the model is as it was, run one batch through it before `fit`."
-            )
+        self._restore_model_state(resumed)
         self.now.batch, self.now.logs = resumed.batch, resumed.logs
 
     # Running
@@ -180,18 +222,48 @@ class _Fit:
         resumed, self._resumed, self.now.batch = self._resumed, None, 0
         if resumed and resumed.batch is not None and resumed.epoch == self.now.epoch:
             self._reenter(resumed)
-        done = self.now.batch
-        for step in self.epochs.as_keras_does():
-            first, *_, batches = step
-            if first >= done or not self._pass_over(batches):
-                self.stop_if_asked()
-                self.step_end = first + self.model.steps_per_execution
-                yield step
+        done, self.now.digests = self.now.batch, []
+        for *numbers, batches in self.epochs.as_keras_does():
+            first, spec = numbers[0], getattr(batches, "element_spec", None)
+            taken: list[Nest] = []
+            if resumed and first < done:
+                taken, found = self._pass_over(batches)
+                if found and self._were_done(resumed, taken):
+                    continue
+                done = self.now.batch = first
+            self.stop_if_asked()
+            self.step_end = first + self.model.steps_per_execution
+            if taken or is_stock_method(self._engine.template, "make_train_function"):
+                batches = lookahead.Watched(itertools.chain(taken, batches), spec, self._note)
+            yield *numbers, batches
+
+    def _note(self, batch: Nest) -> None:
+        if self._backups and self.now.digests is not None:
+            self.now.digests.append(progress.digest_of(batch))
+
+    def _were_done(self, resumed: Progress, batches: list[Nest]) -> bool:
+        """Tell whether these batches, which come next, are those that the earlier run had here."""
+        assert self.epochs and self.now.digests is not None
+        seen, digests = len(self.now.digests), list(map(progress.digest_of, batches))
+        is_whole = (resumed.batch or 0) >= (self.epochs.steps or math.inf)
+        differ = resumed.digests is not None and digests != resumed.digests[seen:][: len(digests)]
+        differ &= not is_whole and not self.process_group.index
+        if not self.process_group.anywhere("a step that was done before", differ):
+            self.now.digests += digests
+            return True
+        warn(
+            f"The backup was made {resumed.batch} batches into epoch {resumed.epoch + 1}, but from "
+            f"batch {seen + 1} on the data is not known to be the same. The epoch goes on from "
+            "there, so that no sample is left out, and some are seen twice. For an exact "
+            "resumption, give any shuffle and augmentation a seed."
+        )
+        self.model.reset_metrics()
+        return False
 
     # Stopping
 
     def _progress(self) -> Progress:
-        arrays = dict(self.before_validation or progress.model_state(self._engine.template))
+        arrays = dict(self.before_validation or self.model_state())
         reached = dataclasses.replace(self.now, watchers={}, arrays=arrays)
         progress.note_callbacks(reached, self._callbacks)
         return reached
@@ -249,7 +321,7 @@ class _First(keras.callbacks.Callback):
         self._run.now.batch, self._run.now.logs = self._run.step_end, dict(logs or {})
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        self._run.before_validation = progress.model_state(self.model.template)
+        self._run.before_validation = self._run.model_state()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self._run.now.epoch, self._run.now.batch, self._run.before_validation = (

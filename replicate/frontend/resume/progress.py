@@ -3,20 +3,29 @@
 import collections
 import dataclasses
 import io
+import itertools
 import json
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import callbacks
 
 from replicate._compat import keras_loops, keras_variables
+from replicate.frontend import step_state
+from replicate.frontend.step_state import Resource
 from replicate.parameters import layer_traits
+from replicate.parameters.optimizer_state import optimizers_of, state_of
+from replicate.tracing.tensors import Nest, tensors_in
 
 _WATCHERS = callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.ReduceLROnPlateau
 _WATCHED = "best", "best_epoch", "cooldown_counter", "stopped_epoch", "wait"
+_SAMPLED = 2**15  # A digest reads about so many numbers of each tensor.
 
+METRICS, UNLISTED = "metrics", "other variables and tables"
 Arrays = dict[str, list[np.ndarray]]
 
 
@@ -30,6 +39,8 @@ class Progress:
     logs: dict[str, object] = dataclasses.field(default_factory=dict)  # of the last step
     watchers: dict[str, dict[str, float | None]] = dataclasses.field(default_factory=dict)
     arrays: Arrays = dataclasses.field(default_factory=dict)
+    digests: list[int] | None = None  # of the epoch's batches so far. Older backups have none.
+    seed: int | None = None  # of Keras's own shuffle, where that has none
 
     def to_bytes(self) -> bytes:
         """Return an `.npz` file, with the fields as JSON under "fields"."""
@@ -52,21 +63,53 @@ class Progress:
         return cls(**fields, arrays=arrays)
 
 
+def digest_of(batch: Nest) -> int:
+    """Return a checksum by which a batch is known again. It samples large tensors."""
+    total = 0
+    for tensor in tensors_in(batch):
+        with tf.device(tensor.device):
+            flat = tf.reshape(tensor, [-1])
+            sample = flat[:: (flat.shape[0] // _SAMPLED) | 1].numpy()
+        data = b"\0".join(sample) if sample.dtype == object else sample.tobytes()
+        total = zlib.crc32(data, total)
+    return total
+
+
 def _unsaved(model: keras.Model) -> dict[str, list[keras.Variable]]:
-    """Return the variables that a file of weights leaves out."""
+    """Return the model's variables that a file of weights leaves out."""
     metrics = model.metrics_variables
     known = set(map(id, model.weights + metrics))
     others = [
         variable for variable in layer_traits.variables_of(model) if id(variable) not in known
     ]
-    return {"metrics": metrics, "seeds and RNN states": [*others, keras_variables.global_seed()]}
+    return {METRICS: metrics, "seeds and RNN states": [*others, keras_variables.global_seed()]}
 
 
-def model_state(model: keras.Model) -> Arrays:
-    return {name: [v.numpy() for v in own] for name, own in _unsaved(model).items()}
+def _unlisted(model: keras.Model, step: tf.Graph | None) -> list[Resource]:
+    """Return what the step writes, and neither the model nor its optimizers list."""
+    optimizers = optimizers_of(model)
+    listed = [*model.weights, *itertools.chain(*_unsaved(model).values())]
+    listed += [variable for own in optimizers for variable in own.variables]
+    written = step_state.written_in(step) if step else []
+    held = [Resource.of(variable) for own in optimizers for variable in state_of(own)]
+    found = {id(resource.handle): resource for resource in [*held, *written]}
+    known = {id(Resource.of(variable).handle) for variable in listed}
+    return [resource for key, resource in found.items() if key not in known]
 
 
-def restore_model_state(model: keras.Model, arrays: Arrays) -> list[str]:
+def model_state(model: keras.Model, step: tf.Graph | None) -> Arrays:
+    """Return all the state that a file of weights leaves out. `step` is the training step."""
+    arrays = {name: [v.numpy() for v in own] for name, own in _unsaved(model).items()}
+    with tf.device("CPU:0"):  # These may hold text, which NumPy would pickle.
+        values = (value for resource in _unlisted(model, step) for value in resource.read())
+        arrays[UNLISTED] = [
+            np.frombuffer(tf.make_tensor_proto(value).SerializeToString(), "uint8")
+            for value in values
+        ]
+    return arrays
+
+
+def restore_model_state(model: keras.Model, step: tf.Graph | None, arrays: Arrays) -> list[str]:
     """Restore the state, and return the names of the parts that do not fit this model."""
     unfit = []
     for name, variables in _unsaved(model).items():
@@ -76,7 +119,23 @@ def restore_model_state(model: keras.Model, arrays: Arrays) -> list[str]:
                 keras_variables.storage(variable).assign(array.astype(variable.dtype))
         elif name in arrays:
             unfit.append(name)
+    if arrays.get(UNLISTED) and not _restore(_unlisted(model, step), arrays[UNLISTED]):
+        unfit.append(UNLISTED)
     return unfit
+
+
+def _restore(resources: list[Resource], serialized: list[np.ndarray]) -> bool:
+    """Write the values, and return True, unless their types or their ranks are others."""
+    protos = [tf.make_tensor_proto(0).FromString(each.tobytes()) for each in serialized]
+    dtypes = [dtype for resource in resources for dtype in resource.dtypes]
+    ranks = [np.ndim(value) for resource in resources for value in resource.read()]
+    saved = [(tf.as_dtype(proto.dtype), len(proto.tensor_shape.dim)) for proto in protos]
+    if saved != list(zip(dtypes, ranks, strict=True)):
+        return False
+    values = map(tf.make_ndarray, protos)
+    for resource in resources:
+        resource.write([next(values) for _ in resource.dtypes])
+    return True
 
 
 def _watchers(among: Sequence[callbacks.Callback]) -> dict[str, callbacks.Callback]:

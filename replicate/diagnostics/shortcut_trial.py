@@ -1,0 +1,71 @@
+"""Run a program that takes every shortcut, and compare it with plain Keras on the CPU."""
+
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from replicate.diagnostics import hardware, small_model
+
+_TOLERANCE = 1e-3
+_WIDTH, _ROWS, _WORDS = 512, 128, 1024  # A batch is large enough to be prefetched.
+_MEMORY = 2**23  # The widest layer is cut into blocks, as on a GPU with so many bytes.
+
+
+class _Halved(layers.Layer):
+    """Code of a user's own is traced more than once."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return x / 2
+
+
+def _model() -> keras.Model:
+    keras.utils.set_random_seed(0)
+    x, words = keras.Input((_WIDTH,)), keras.Input((2,), dtype="int32")
+    frozen = layers.Dense(_WIDTH, "tanh", trainable=False)(x)
+    wide = layers.Dense(8, "tanh")(_Halved()(layers.Dense(2 * _WIDTH + 64, "tanh")(frozen)))
+    looked_up = layers.Flatten()(layers.Embedding(_WORDS, 4)(words))
+    return keras.Model([x, words], layers.Dense(1)(wide + looked_up))
+
+
+def _program(model: keras.Model, jit_compile: bool | str) -> Iterator[tuple[str, np.ndarray]]:
+    rng, rows = np.random.default_rng(0), 2 * _ROWS + 5  # The last batch is short.
+    x = rng.standard_normal((rows, _WIDTH), "f"), rng.integers(0, _WORDS, (rows, 2), "int32")
+    y, few = rng.random((rows, 1), "f"), [part[:16] for part in x]
+
+    def weights() -> np.ndarray:
+        return np.concatenate([weight.ravel() for weight in model.get_weights()])
+
+    start = weights()
+    yield "Initial weights", start
+    model.compile(keras.optimizers.RMSprop(0.01, epsilon=0.01), "mse", jit_compile=jit_compile)
+    model.fit(x, y, _ROWS, shuffle=False, verbose=0)
+    yield "`fit`", weights() - start
+    yield "`predict`", model.predict(x, _ROWS, verbose=0)
+    optimizer, start = keras.optimizers.SGD(0.01, momentum=0.9), weights()
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(few)))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+    yield "A loop of your own", weights() - start
+
+
+def compare(gpus: list[str]) -> bool:
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    with tf.device(hardware.HOST):
+        want, gaps = dict(_program(_model(), False)), []
+
+    def rows() -> Iterator[list[str]]:
+        for title, place in small_model.PLACES.items():
+            parallel = small_model.parallel_model(_model, gpus, place)
+            parallel._engine.capacity = parallel._engine.capacity._replace(total=_MEMORY)
+            for name, got in _program(parallel, "auto"):
+                gaps.append(np.abs(got - want[name]).max() / np.abs(want[name]).max())
+                yield [f"{name}, {title}", f"{gaps[-1]:.1e}"]
+
+    print("A program that takes every shortcut, against plain Keras on the CPU. A figure is the")
+    print(f"largest difference, over the largest value or change. Up to {_TOLERANCE} passes.\n")
+    hardware.print_table(["", "Difference"], rows())
+    return all(gap <= _TOLERANCE for gap in gaps)

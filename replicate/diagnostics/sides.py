@@ -1,0 +1,118 @@
+"""Run a model's code on either side of a comparison: on one device, or on the replicas."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from replicate.diagnostics import fairness
+from replicate.frontend import routing, scratch_traces, step_state
+from replicate.frontend.step_function import StepFunction
+from replicate.frontend.steps import Steps
+from replicate.model import ParallelModel
+from replicate.runtime import calls
+from replicate.runtime.options import Request
+from replicate.runtime.tape import recorded_outputs
+from replicate.tracing import trace
+from replicate.tracing.tensors import Nest
+from replicate.util.overrides import Scope, current, overridden
+
+
+class Side:
+    """This is one device. It normalises the slices that the replicas do."""
+
+    def __init__(self, parallel: ParallelModel, rows: int) -> None:
+        self.template, self._engine = parallel.template, parallel._engine
+        self._model, self._rows = self.template, rows
+        self._stack = contextlib.ExitStack()
+        self.own_graphs = {"subgraph"}  # By their names, these are not kept, and have no noise.
+
+    def __enter__(self) -> "Side":
+        """Open a scope for all that is traced or run on this side."""
+        self.own_graphs |= self._stack.enter_context(scratch_traces.uncached(self.template))
+        self._stack.enter_context(self._prepared())
+        self._stack.enter_context(fairness.without_noise(self.own_graphs))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _prepared(self) -> Scope:
+        is_whole = self._engine.options.sync_batch_norm
+        sizes = [self._rows] if is_whole else self._engine.slices(self._rows).sizes
+        return fairness.normalizing_slices(self.template, sizes)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Note that the graph at hand is thrown away. Every trace starts from the same model."""
+        self.own_graphs.add(fairness.function_name(tf.compat.v1.get_default_graph()))
+        with step_state.keeping_attributes(self.template):
+            yield
+
+    def placed(self) -> Scope:
+        return tf.device(self._engine.layout.devices[0])
+
+    def call(self, function: Callable[[Nest], Nest], x: Nest) -> Nest:
+        """Run a function that calls the model."""
+        return function(x)
+
+    def step(self, name: str, data: Nest) -> Nest:
+        return getattr(self.template, name)(data)
+
+    def step_function(self, kind: str) -> Callable[[Any], Nest]:
+        """Return a new function of Keras's that runs "train" or "predict" steps."""
+        step = current(self._model, f"{kind}_step")
+
+        @functools.wraps(step, updated=())
+        def traced(data: Nest) -> Nest:
+            with self.tracing():
+                return step(data)
+
+        traced = tf.autograph.experimental.do_not_convert(traced)
+        self._stack.enter_context(overridden(self._model, **{f"{kind}_step": traced}))
+        return self._keras_function(kind)
+
+    def _keras_function(self, kind: str) -> Callable[[Any], Nest]:
+        with overridden(self.template, **{f"{kind}_function": None}):
+            getattr(self.template, f"make_{kind}_function")(force=True)
+            function = getattr(self.template, f"{kind}_function")
+
+        def placed(data: Any) -> Nest:
+            with self.placed():
+                return function(data)
+
+        return placed
+
+
+class Replicas(Side):
+    def __init__(self, parallel: ParallelModel, rows: int) -> None:
+        super().__init__(parallel, rows)
+        self._model: keras.Model = parallel
+        # These are apart from the model's own, which must not keep traces that have no noise.
+        self._steps = Steps(self._engine, parallel._steps.jit_compile)
+
+    def _prepared(self) -> Scope:
+        return overridden(self._model, _steps=self._steps)
+
+    def placed(self) -> Scope:
+        return routing.of_template(self._engine, Request())
+
+    def call(self, function: Callable[[Nest], Nest], x: Nest) -> Nest:
+        try:
+            run = calls.prepare(
+                self._engine, function, (x,), Request(), self.template, penalties=False
+            )
+        except (calls.MustRunAsWritten, calls.OtherDevices, trace.Unspreadable):
+            return function(x)  # Routing then spreads what it can.
+        return recorded_outputs(run, differentiable=False)
+
+    def step(self, name: str, data: Nest) -> Nest:
+        return self._steps.run(name, data)
+
+    def _keras_function(self, kind: str) -> Callable[[Any], Nest]:
+        self._steps.forget(f"{kind}_step")
+        function = self._model._new_keras_function(kind)
+        return StepFunction(self._engine, self._steps, f"{kind}_step", function)
