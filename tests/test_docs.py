@@ -49,6 +49,5 @@ def test_the_page_on_dask(tmp_path):
 def test_the_page_on_keras_hub(tmp_path):
     pytest.importorskip("keras_hub", reason="run by `make test-hub`")
     done = assert_run(tmp_path, "docs/keras_hub.md")
-    assert (
-        tmp_path / "tuned/config.json"
-    ).exists() and "ReplicateWarning: Layer" not in done.stderr
+    assert (tmp_path / "tuned/config.json").exists()
+    assert "ReplicateWarning: Layer" not in done.stderr

@@ -108,8 +108,19 @@ def test_backup(tmp_path):
     assert_close(arrays("an_epoch_later"), model.get_weights())
 
 
-def test_a_backup_from_the_middle_of_an_epoch(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/data/mid_epoch_backup", tmp_path / "old")
+@needs_gpus
+@needs_the_keras_that_saved
+def test_a_pickle_that_chooses_its_settings():
+    model = pickle.loads((ROOT / "tests/data/format_3/parallel.pickle").read_bytes())
+    assert_close(arrays("saved"), model.weights + model.optimizer.variables)
+    fit(model, 1)
+    assert_close(arrays("an_epoch_later"), model.get_weights())
+    assert model.__reduce__()[1][1]["auto"] is True
+
+
+@pytest.mark.parametrize("name", ["mid_epoch_backup", "format_3/backup"])
+def test_a_backup_from_the_middle_of_an_epoch(name, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data" / name, tmp_path / "old")
     resumed, unbroken = compiled(**on(2)), compiled(**on(2))
     got, want = fit(resumed, 3, *callbacks(folder)), fit(unbroken, 3, *callbacks(tmp_path / "new"))
     assert_close(want.history["loss"][1:], got.history["loss"])

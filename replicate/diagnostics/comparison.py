@@ -11,8 +11,8 @@ from replicate._compat import keras_calls, keras_graphs, keras_training
 from replicate.diagnostics import few_steps, report
 from replicate.diagnostics.few_steps import FewSteps
 from replicate.diagnostics.observations import GRADIENTS, Observation, epsilon
-from replicate.diagnostics.one_step import Backward, Forward
-from replicate.diagnostics.sides import Replicas, Side
+from replicate.diagnostics.one_step import BackwardPass, ForwardPass
+from replicate.diagnostics.sides import OnReplicas, Side
 from replicate.frontend import paper, routing, scratch_traces, step_state
 from replicate.frontend.dry_run import dry_run
 from replicate.frontend.step_state import Resource, SavedState
@@ -29,16 +29,16 @@ from replicate.util.overrides import overridden
 _NUDGES = 3  # One device runs so many times more, to show its own rounding.
 _LARGEST_SCALED = 2**12  # A slice's gradient may be larger than the sum, and must fit float16 too.
 
-Part = Forward | Backward | FewSteps
+Part = ForwardPass | BackwardPass | FewSteps
 
 
 def run(parallel: ParallelModel, data: Nest) -> report.Report:
     parallel._follow_template()
     with contextlib.ExitStack() as stack:
-        return _Comparison(parallel, data, stack).report()
+        return _Verification(parallel, data, stack).report()
 
 
-class _Comparison:
+class _Verification:
     def __init__(self, parallel: ParallelModel, data: Nest, stack: contextlib.ExitStack) -> None:
         self._parallel, self._data, self._stack = parallel, data, stack
         self._template = template = parallel.template
@@ -65,7 +65,7 @@ class _Comparison:
                 self._scale /= 16
             nudged = (self._observe(parts, seed) for seed in range(1, 1 + _NUDGES))
             rounding = report.rounding(want, nudged)
-        with Replicas(self._parallel, rows) as replicas:
+        with OnReplicas(self._parallel, rows) as replicas:
             got = self._observe(self._parts(replicas))
         return report.compare(want, got, rounding, self._epsilon, self._remarks)
 
@@ -119,8 +119,8 @@ class _Comparison:
             self._saved.add(dry_run(self._parallel._engine, steps, self._data, updates=True))
 
     def _parts(self, side: Side) -> list[Part]:
-        forward = [Forward(side, self._x)] if self._calls else []
-        backward = Backward(side, self._data, self._trains)
+        forward = [ForwardPass(side, self._x)] if self._calls else []
+        backward = BackwardPass(side, self._data, self._trains)
         steps = FewSteps(side, self._data, self._trains, self._calls)
         self._kept_built |= {
             id(own) for each in backward.updated_within for own in optimizers_in(each)

@@ -17,7 +17,7 @@ from replicate.tracing.tensors import Nest
 from replicate.util.overrides import current, overridden
 
 
-class Forward:
+class ForwardPass:
     """This is a call of the model in training mode."""
 
     def __init__(self, side: Side, x: Nest) -> None:
@@ -64,7 +64,7 @@ class Forward:
             yield found
 
 
-class Backward:
+class BackwardPass:
     """This is a training step, up to its update. With no optimizer it takes a loss of its own."""
 
     def __init__(self, side: Side, data: Nest, trains: bool) -> None:

@@ -87,7 +87,7 @@ class Side:
         return placed
 
 
-class Replicas(Side):
+class OnReplicas(Side):
     def __init__(self, parallel: ParallelModel, rows: int) -> None:
         super().__init__(parallel, rows)
         self._model: keras.Model = parallel

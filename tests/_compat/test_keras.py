@@ -18,7 +18,7 @@ from replicate._compat import (
     keras_training,
     keras_variables,
 )
-from tests.rig import DEVICES, ON_GPUS, assert_close, devices_of
+from tests.rig import KERAS, ON_GPUS, assert_close
 
 layers = keras.layers
 
@@ -117,16 +117,6 @@ def test_batch_norm_takes_given_moments():
     with keras_calls.with_moments(layer, lambda *_: (tf.ones(1), tf.ones(1))):
         assert_close(np.array([[0], [2]]), layer(x, training=True))
     assert_close((np.array([2]), np.array([1])), tuple(keras_calls.own_moments(layer, x, None)))
-
-
-def test_a_moved_variable_keeps_its_value_and_its_optimizer():
-    variable, optimizer = keras.Variable([1.0]), keras.optimizers.SGD(1.0, momentum=0.5)
-    optimizer.build([variable])
-    with tf.device(DEVICES[2]):
-        keras_variables.move(variable)
-    optimizer.apply([tf.ones(1)], [variable])
-    assert devices_of([variable]) == {DEVICES[2]}
-    assert keras_variables.storage(variable).numpy() == 0
 
 
 def test_what_keras_chose_and_what_an_optimizer_trains():
@@ -446,3 +436,53 @@ def test_a_variable_can_be_filled_at_its_first_use():
     keras_variables.fill_at_first_use(assigned, pytest.fail)
     assigned.assign(tf.constant(3.0))
     assert read * assigned == 6 and type(read) is type(assigned) is type(tf.Variable(0.0))
+
+
+def test_a_model_tells_of_its_strategy():
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+        model = chain()
+    assert keras_training.strategy_of(model) and not keras_training.strategy_of(chain())
+
+
+def test_a_metric_of_the_users_own_is_found_and_a_step_can_be_made_to_trace():
+    model, own = chain(), lambda y, predicted: predicted
+    model.compile("sgd", "mse", metrics=["mae", own], run_eagerly=True)
+    assert keras_training.metric_code(model) == [own]
+    with keras_training.running_in_graphs(model):
+        assert not model.run_eagerly
+    assert model.run_eagerly
+
+
+def test_a_rematerialized_layer_says_so():
+    with keras.RematScope(mode="full"):
+        layer = layers.Dense(1)
+    assert keras_calls.is_rematerialized(layer) and not keras_calls.is_rematerialized(chain())
+
+
+def test_an_optimizer_can_be_taken_back_to_before_its_build(tmp_path):
+    optimizer, first, second = keras.optimizers.Adam(0.5), chain().weights, chain().weights[:1]
+    unbuild = keras_training.unbuilder(optimizer)
+    optimizer.build(first)
+    assert len(optimizer.variables) == 6
+    unbuild()
+    assert not optimizer.built and len(optimizer.variables) == 2
+    optimizer.apply([tf.ones((2, 3))], second)
+    assert len(optimizer.variables) == 4
+    tf.train.Checkpoint(optimizer=optimizer).write(str(tmp_path / "saved"))
+
+
+@pytest.mark.skipif(KERAS >= (3, 16), reason="Keras's shuffle has a seed of its own")
+def test_keras_shuffle_can_be_given_seeds():
+    def order(seed):
+        class Noting(keras.Sequential):
+            def train_step(self, data):
+                seen.extend(data.numpy()[:, 0])
+                return {}
+
+        model, seen = Noting([layers.Identity()]), []
+        model.compile(run_eagerly=True)
+        with keras_loops.seeing_epochs(model, lambda epochs: epochs.shuffle_by(iter([seed] * 9))):
+            model.fit(np.arange(20.0)[:, None], verbose=0)
+        return seen
+
+    assert order(1) == order(1) != order(2)

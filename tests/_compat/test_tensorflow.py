@@ -11,7 +11,6 @@ from benchmarks.networks import can_isolate, isolated
 from replicate._compat import (
     call_stack,
     keras_saving,
-    keras_variables,
     tf_datasets,
     tf_devices,
     tf_functions,
@@ -20,21 +19,55 @@ from replicate._compat import (
     tf_profiles,
     tf_tapes,
     tf_transfers,
+    tf_variables,
     tf_xla,
 )
 from replicate.util.devices import full_name
-from tests.rig import DEVICES, needs_gpus
+from tests.rig import DEVICES, devices_of, needs_gpus
 
 
 def ops_of(function, *specs):
     return tf.function(function).get_concrete_function(*specs).graph.get_operations()
 
 
-def test_a_traced_function_can_be_given_other_variables():
-    old, new = tf.Variable(1.0), tf.Variable(2.0)
-    function = tf.function(lambda: old * 10).get_concrete_function()
-    tf_functions.recapture(function, {id(old.handle): new})
-    assert function() == 20 and function.variables[0] is new
+def test_a_moved_variable_is_followed_by_a_function_and_an_optimizer():
+    variable, optimizer = keras.Variable([1.0]), keras.optimizers.SGD(1.0, momentum=0.5)
+    optimizer.build([variable])
+    function = tf.function(lambda: variable * 10).get_concrete_function()
+    with tf.device(DEVICES[2]):
+        tf_variables.move(variable.value, "moved", empties=True)
+    optimizer.apply([tf.fill([1], 3.0)], [variable])
+    assert devices_of([variable]) == {DEVICES[2]} and function() == -20
+
+
+def test_a_graph_tells_which_variables_it_writes():
+    read, written, inner, scratch = (tf.Variable(1.0) for _ in range(4))
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+    tf_variables.mark_as_scratch(scratch)
+
+    def step():
+        tf.cond(read > 0, lambda: inner.assign(2.0), lambda: read + 0)
+        return scratch.assign(written.assign_add(read))
+
+    state = tf_variables.state_in(tf.function(step).get_concrete_function().graph)
+    assert [id(handle) for handle, _ in state] == [id(v.handle) for v in (read, written, inner)]
+    assert [tf_variables.is_written(own) for _, own in state] == [False, True, True]
+    assert not any(map(tf_variables.written_by, state[0][1].consumers()[:1]))
+    assert tf_variables.variable_dtype(read.handle) == tf.float32
+    assert tf_variables.variable_dtype(table.resource_handle) is None
+
+
+def test_an_op_can_be_made_again_in_another_type():
+    with tf_graphs.new_graph("sum").as_default():
+        x = tf.compat.v1.placeholder(tf.float16, [3])
+        op = tf.reduce_sum(x).op
+        wide = tf_graphs.retyped(op, [tf.cast(x, tf.float32), op.inputs[1]], tf.float16, tf.float32)
+    assert (wide.op.type, wide.dtype) == ("Sum", tf.float32)
+
+
+def test_what_the_callers_hold_can_be_found():
+    held = {"optimizer": keras.optimizers.SGD()}
+    assert call_stack.held_by_callers(keras.optimizers.SGD) == [held["optimizer"]]
 
 
 def test_an_operation_can_be_put_on_a_tape():
@@ -142,11 +175,10 @@ def test_nodes_are_collected_during_the_step_alone():
     assert {"Sin", "Tan", "Cos"} & executed(lambda x: tf.cos(x)) == {"Cos"}
 
 
-def test_a_graph_tells_which_variables_it_has_reached_and_ops_can_be_placed():
-    used, unused = keras.Variable(1.0), keras.Variable([1.0])
-    graph = tf.function(lambda: used + 1).get_concrete_function().graph
-    handle = keras_variables.handle_in(graph, used)
-    assert keras_variables.handle_in(graph, unused) is None and tf_graphs.handle_data(handle)
+def test_a_handle_tells_of_its_variable_and_ops_can_be_placed():
+    used = keras.Variable(1.0)
+    ((_, handle),) = tf.function(lambda: used + 1).get_concrete_function().graph.captures
+    assert tf_graphs.handle_data(handle)
     tf_graphs.set_device(handle.op, "CPU:0")
     assert handle.device == "/device:CPU:0"
 
@@ -226,18 +258,6 @@ def test_a_function_can_be_fed_anew_at_each_call():
     )
     first = int(function())
     assert int(function()) == first + 1
-
-
-def test_every_use_of_a_variable_can_be_heard():
-    variable, heard = tf.Variable([1.0]), []
-    function = tf.function(lambda: variable.assign([2.0])).get_concrete_function()
-    ((handle, placeholder),) = tf_functions.captures_of(function)
-    assert handle is variable.handle and placeholder.consumers()
-    assert keras_variables.on_each_use(variable, lambda: heard.append(True))
-    for use in variable.assign, variable.assign_add, variable[:].assign:
-        heard.clear()
-        use([1.0])
-        assert heard
 
 
 def test_a_datasets_transformations_can_be_read():

@@ -111,3 +111,28 @@ def test_running_out_of_memory_names_only_settings_that_then_train():
     assert in_step[-2].endswith("would fit:") and in_step[-1].startswith("  recompute=True: about")
     assert in_move[-1].startswith('  recompute=True, weights_device="CPU:0": about')
     assert in_build[0].startswith("GPU:1 ran out of memory as the model was built")
+
+
+def failing_with(error):
+    def fail(epoch, logs):
+        raise error
+
+    parallel = parallelize(lambda: stack((8,), layers.Dense(3)), 2)
+    parallel.compile("sgd", "mse", jit_compile=False)
+    with pytest.raises(tf.errors.OpError) as caught:
+        stop = keras.callbacks.LambdaCallback(on_epoch_end=fail)
+        parallel.fit(np.ones((4, 8)), np.ones((4, 3)), callbacks=[stop], verbose=0)
+    return caught.value.message
+
+
+def test_a_full_disk_is_not_called_a_full_gpu():
+    text = "backup/latest; No space left on device"
+    assert failing_with(tf.errors.ResourceExhaustedError(None, None, text)) == text
+
+
+@pytest.mark.parametrize(
+    "words", ["Failed to call DoRnnForward", "No algorithm worked", "Autotuning failed"]
+)
+def test_cudnns_words_for_a_full_gpu_are_known(words):
+    message = failing_with(tf.errors.InternalError(None, None, f"{words}!"))
+    assert "ran out of memory" in message and words in message and "should fit" not in message

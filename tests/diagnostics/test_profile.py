@@ -17,6 +17,7 @@ from replicate.ir.layout import Layout
 from replicate.plan.omissions import Omit
 from replicate.runtime.options import Options
 from tests import fakegpu
+from tests.frontend.test_resume import with_unlisted_state
 from tests.parts import floats, stack
 from tests.rig import DEVICES, assert_close, needs_emulation, needs_gpus, parallelize, seeded, slow
 
@@ -86,8 +87,39 @@ def test_each_timed_step_lacks_just_its_own_part():
     ],
 )
 def test_the_report_names_the_limit_and_one_change(timings, bottleneck, advice):
-    found = report(timings, {}, Options(Layout("CPU:0", (("GPU:0",), ("GPU:1",)))), 8, 4.0)
+    found = report(timings, {}, Options(Layout("CPU:0", (("GPU:0",), ("GPU:1",)))), 8, 1e8, 4.0)
     assert found.bottleneck == bottleneck and advice in str(found).splitlines()[-1]
+
+
+def test_small_weights_are_not_worth_spreading():
+    timings, options = Timings(0, True, 10, 7, 6), Options(Layout("CPU:0", (("GPU:0",),)))
+    advice = [
+        '"spread"' in str(report(timings, {}, options, 8, size, 1.0)) for size in (15e3, 15e6)
+    ]
+    assert advice == [False, True]
+
+
+def test_a_generator_loses_no_batch():
+    def train(profiles):
+        parallel, batches = compiled(), ((X + i, Y) for i in range(9))
+        if profiles:
+            replicate.profile(parallel, batches)
+        parallel.fit(batches, shuffle=False, verbose=0)
+        return parallel.optimizer.iterations, parallel.get_weights()
+
+    assert_close(train(False), train(True), 0)
+
+
+def test_state_that_keras_does_not_list_is_put_back():
+    def train(profiles):
+        parallel = parallelize(seeded(with_unlisted_state), 2)
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Nadam(0.05), 4.0)
+        parallel.compile(optimizer, "mse", jit_compile=False)
+        if profiles:
+            replicate.profile(parallel, floats(8), floats(3))
+        return [parallel.train_on_batch(floats(8), floats(3)) for _ in range(3)]
+
+    assert_close(train(False), train(True), 0)
 
 
 def test_what_cannot_be_profiled_is_refused():

@@ -2,9 +2,11 @@
 
 import copy
 import json
+import os
 import pickle
 import shutil
 import signal
+import uuid
 from pathlib import Path
 
 import h5py
@@ -213,3 +215,63 @@ def test_a_save_removes_the_drafts_of_killed_ones(tmp_path):
     assert [path.name[:8] for path in tmp_path.iterdir()] == [".saving-"]
     parallelize(mlp).save(tmp_path / "model.keras")
     assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]
+
+
+class Failing(layers.Layer):
+    fails = False
+
+    def save_own_variables(self, store):
+        if self.fails:
+            raise InterruptedError
+
+
+@pytest.mark.parametrize("folder", ["local", "remote"])
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+@pytest.mark.parametrize("of_template", [False, True])
+def test_a_checkpoint_that_fails_leaves_the_earlier_one(of_template, name, folder, tmp_path):
+    folder = f"ram://{uuid.uuid4()}" if folder == "remote" else str(tmp_path)
+    parallel, path = stepped(parallelize(around(Failing()), 2)), f"{folder}/{name}"
+    callback = keras.callbacks.ModelCheckpoint(path, save_weights_only="weights" in name)
+    callback.set_model(parallel.template if of_template else parallel)
+    callback.on_epoch_end(0)
+    saved = tf.io.read_file(path).numpy()
+    parallel.layers[1].fails = True
+    with pytest.raises(InterruptedError):
+        callback.on_epoch_end(1)
+    assert tf.io.read_file(path).numpy() == saved and len(saved) > 1000
+    assert [os.path.basename(each) for each in tf.io.gfile.listdir(folder)] == [name]
+
+
+@pytest.mark.parametrize("answer", ["n", "y"])
+def test_a_remote_file_is_overwritten_only_if_the_user_agrees(answer, monkeypatch):
+    tf.io.write_file(path := f"ram://{uuid.uuid4()}/model.keras", "earlier")
+    monkeypatch.setattr("builtins.input", lambda prompt: answer)
+    parallelize(mlp, 2).save(path, overwrite=False)
+    assert (tf.io.read_file(path).numpy() == b"earlier") == (answer == "n")
+
+
+@pytest.mark.parametrize("name", ["model.h5", "model.weights.h5"])
+def test_a_disk_without_room_is_found_before_hdf5_writes(name, tmp_path, monkeypatch):
+    parallel = stepped(parallelize(around(layers.Dense(300)), 2))
+    save = parallel.save_weights if "weights" in name else parallel.save
+    save(path := tmp_path / name)
+    usage = shutil.disk_usage(tmp_path)._replace(free=path.stat().st_size - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    with pytest.raises(OSError, match=rf"No space left.*{name}.*earlier file is whole"):
+        save(path)
+
+
+def test_a_trained_variable_that_the_file_lacks_is_named(tmp_path):
+    parallel = parallelize(mlp, 2)
+    parallel.compile("adam", "mse")
+    parallel.optimizer.build([*parallel.trainable_weights, keras.Variable(1.0, name="temperature")])
+    with pytest.warns(replicate.ReplicateWarning, match="'temperature', so the saved file") as told:
+        parallel.save_weights(tmp_path / "model.weights.h5")
+    assert [each.filename for each in told] == [__file__]
+
+
+def test_a_saved_choice_of_no_xla_is_kept(tmp_path):
+    model = mlp()
+    model.compile("sgd", "mse", jit_compile=False)
+    model.save(tmp_path / "model.keras")
+    assert replicate.load_model(tmp_path / "model.keras", **on(2))._steps.jit_compile is False

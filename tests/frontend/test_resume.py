@@ -16,9 +16,9 @@ import tensorflow as tf
 from keras import callbacks, layers
 
 from tests import resuming
-from tests.parts import SEQUENCES, X, Y, stack, stateful_lstm
+from tests.parts import SEQUENCES, X, Y, mlp, stack, stateful_lstm
 from tests.resuming import DATA, Terminate, from_epoch, run, with_memory
-from tests.rig import assert_close, parallelize, reference, seeded, slow
+from tests.rig import assert_close, our_warnings, parallelize, reference, run_python, seeded, slow
 
 
 def linear():
@@ -196,9 +196,108 @@ def test_half_a_deleted_backup_skips_no_epoch(tmp_path):
 def test_other_batches_start_the_epoch_again_and_say_so(tmp_path):
     stopped(fresh(), tmp_path, Terminate("on_train_batch_end", 2), validates=False)
     model, data = fresh(), {"x": X, "y": Y, "batch_size": 11}
-    with pytest.warns(UserWarning, match="2 batches into epoch 1.*rows are seen twice"):
+    with pytest.warns(UserWarning, match="2 batches into epoch 1.*samples are seen twice"):
         run(model, tmp_path, data=data, epochs=1, validates=False)
     assert model.optimizer.iterations == 4
+
+
+class Tally(layers.Layer):
+    """It counts how often it has seen each sample, whose number is its input."""
+
+    def build(self, shape):
+        self.seen = self.add_weight((20,), "zeros", trainable=False)
+
+    def call(self, x):
+        self.seen.assign_add(tf.reduce_sum(tf.one_hot(tf.cast(x[:, 0], "int32"), 20), 0))
+        return x
+
+
+NUMBERED = np.arange(20, dtype="f")[:, None], Y[:20]
+
+
+def seen_after_resuming(folder, first, second, **compiling):
+    def fit(data, *extra):
+        model = parallelize(stack((1,), Tally(), layers.Dense(3)), 2)
+        run(model, folder, *extra, data=data, epochs=1, validates=False, **compiling)
+        return model.layers[0].seen.numpy()
+
+    with pytest.raises(SystemExit):
+        fit(first, Terminate("on_train_batch_end", 2))
+    with our_warnings() as warned:
+        seen = fit(second)
+    return seen, warned
+
+
+@pytest.mark.parametrize("steps", [1, slow(2)])
+@pytest.mark.parametrize("order", [np.arange(20)[::-1], np.r_[0:2, 19:1:-1]], ids=["all", "later"])
+def test_data_in_another_order_leaves_no_sample_out(order, steps, tmp_path):
+    first, second = (
+        {"x": NUMBERED[0][own], "y": NUMBERED[1][own], "batch_size": 2}
+        for own in (range(20), order)
+    )
+    seen, warned = seen_after_resuming(tmp_path, first, second, steps_per_execution=steps)
+    assert seen.min() == 1 and seen.max() == 2 and "no sample is left out" in warned[0]
+
+
+def test_keras_own_shuffle_keeps_its_order_with_no_seed(tmp_path):
+    tf.random.set_seed(None)
+    data = {"x": NUMBERED[0], "y": NUMBERED[1], "batch_size": 2, "shuffle": True}
+    seen, warned = seen_after_resuming(tmp_path, data, data)
+    assert set(seen) == {1} and warned == []
+
+
+def with_unlisted_state():
+    steps, generator = tf.Variable(0.0, trainable=False), tf.random.Generator.from_seed(1)
+    table = tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, 0.0)
+
+    class Drifting(keras.Sequential):
+        def train_step(self, data):
+            table.insert("sum", table.lookup("sum") + generator.uniform(()))
+            return super().train_step(
+                (data[0] + steps.assign_add(0.1) - table.lookup("sum") / 9, data[1])
+            )
+
+    return Drifting([keras.Input((8,)), layers.Dense(3)])
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", slow("on_epoch_end")])
+def test_state_that_keras_does_not_list_goes_on_too(hook, tmp_path):
+    def fit(model, *args):
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Nadam(0.05), 4.0)
+        return run(model, *args, validates=False, epochs=3, optimizer=optimizer)
+
+    with pytest.raises(SystemExit):
+        fit(fresh(with_unlisted_state), tmp_path, Terminate(hook, 2))
+    got = fit(fresh(with_unlisted_state), tmp_path)
+    assert_close(from_epoch(fit(reference(with_unlisted_state), None), got), got)
+
+
+IN_A_THREAD = """
+    import os, signal, sys, threading, time
+    import keras, replicate
+    from tests.parts import X, Y, mlp
+
+    def terminate(batch, logs):
+        if batch == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.2)
+
+    model = replicate.to_multi_gpu(mlp, devices=["CPU:0"])
+    model.compile("sgd", "mse")
+    stop = keras.callbacks.LambdaCallback(on_train_batch_end=terminate)
+    given = [stop, keras.callbacks.BackupAndRestore(sys.argv[1])]
+    threading.Thread(target=lambda: model.fit(X, Y, 2, callbacks=given, verbose=0)).start()
+    time.sleep(100)
+"""
+
+
+def test_a_fit_in_another_thread_is_backed_up_before_the_signal_ends_the_process(tmp_path):
+    assert run_python(IN_A_THREAD, tmp_path, check=False).returncode == -signal.SIGTERM
+    model = parallelize(mlp, 2)
+    model.compile("sgd", "mse")
+    model.optimizer.build(model.trainable_weights)
+    model.load_weights(tmp_path / "latest.weights.h5")
+    assert model.optimizer.iterations == 3
 
 
 @pytest.fixture

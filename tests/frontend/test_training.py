@@ -253,3 +253,31 @@ def test_plain_sgd_updates_an_embedding_sparsely_on_the_host():
     parallel.compile("sgd", "sparse_categorical_crossentropy")
     counts = ops_by_device(lambda: parallel.train_on_batch(ints(9, 6), ints(7, 6)), "ResourceScat")
     assert set(counts) == {HOST}
+
+
+def test_the_summary_knows_the_batch_size_after_a_short_last_batch():
+    parallel = parallelize(parts.mlp, 2)
+    parallel.compile("sgd", "mse", jit_compile=False)
+    parallel.fit(parts.X, parts.Y, 10, verbose=0)
+    assert "5 of 10 rows" in parts.summary_of(parallel)
+
+
+def test_micro_batches_that_would_be_empty_are_not_planned():
+    parallel = parallelize(parts.mlp, 2, micro_batches=4096)
+    parallel.compile("sgd", "mse", jit_compile=False)
+    matmuls = ops_by_device(lambda: parallel.train_on_batch(parts.X[:8], parts.Y[:8]), "MatMul")
+    assert 0 < max(matmuls.values()) <= 4 * 8
+
+
+def test_a_float16_sum_whose_slices_overflow_and_whose_whole_does_not():
+    x = np.float16([[4e4], [4e4], [-4e4], [-4e4]])
+    total = keras.layers.Lambda(lambda x: 0 * x + tf.reduce_sum(x), dtype="float16")
+    parallel = parallelize(parts.stack((1,), total, dtype="float16"), 2)
+    assert_close(np.zeros((4, 1)), parallel(x), 0)
+
+
+def test_a_model_from_a_strategys_scope_is_refused():
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+        model = parts.mlp()
+    with pytest.raises(ValueError, match=r"made in the scope of a `tf.distribute`"):
+        parallelize(model)

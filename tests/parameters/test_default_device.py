@@ -1,6 +1,7 @@
 """What happens only where the default device is not the host: on a machine with GPUs."""
 
 import concurrent.futures
+import gc
 
 import keras
 import numpy as np
@@ -39,8 +40,35 @@ def test_models_that_ran_before_the_move_see_the_trained_weights():
     for each in encoder, model, features, larger:
         each.predict_on_batch(X)
     trained(model)
-    for each in encoder, model, features, larger:
+    for each in encoder, model:
         assert_close(each(X), each.predict_on_batch(X))
+    for each in features, larger:  # XLA has compiled these for the default device.
+        if each.jit_compile:
+            with pytest.raises(tf.errors.OpError, match="compile it again with jit_compile=False"):
+                each.predict_on_batch(X)
+            each.compile(jit_compile=False)
+        assert_close(each(X), each.predict_on_batch(X))
+
+
+@needs_gpus
+def test_a_reference_to_a_variable_follows_it_even_if_the_collector_cannot_see_it():
+    model = mlp()
+    raw = [weight.value for weight in model.weights]
+    read = tf.function(lambda: [tf.identity(each) for each in raw]).get_concrete_function()
+    gc.freeze()
+    parallel = trained(model, weights_device="spread")
+    assert_close(parallel.get_weights(), raw, 0)
+    assert_close(parallel.get_weights(), read(), 0)
+
+
+@needs_gpus
+def test_a_dataset_that_reads_a_weight_from_before_the_move_says_so():
+    with tf.device(HOST):
+        model = mlp()
+    data = tf.data.Dataset.from_tensors((X, Y)).map(lambda x, y: (x, y + model.layers[-1].bias))
+    parallel = trained(model, weights_device="spread")
+    with pytest.raises(tf.errors.OpError, match=r"The dataset reads the weight .*build it again"):
+        parallel.fit(data, shuffle=False, verbose=0)
 
 
 def test_functions_traced_before_the_move_read_and_differentiate_the_trained_weights():
@@ -199,3 +227,15 @@ def test_another_thread_can_call_the_template_while_a_step_is_traced(build, x):
     results.append("armed")
     parallel.train_on_batch(x, Y[: len(x)])
     assert_close(want, results[0])
+
+
+@needs_gpus
+def test_four_threads_predict_on_spread_weights():
+    parallel = trained(weights_device="spread")
+    want = parallel.template(X)
+
+    def predict(_):
+        return [parallel.predict(X, 8, verbose=0) for _ in range(3)]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert_close([[want] * 3] * 8, list(threads.map(predict, range(8))))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import initializers, layers
 
 import replicate
-from tests.rig import DEVICES, HOST, parallelize
+from tests.rig import DEVICES, HOST, assert_close, pair, parallelize
 
 WIDTH = 1024
 
@@ -110,3 +110,14 @@ def test_tensorflow_is_never_handed_a_large_array_whole(monkeypatch):
     assert 0 < max(sizes) <= given.size // 8
     given += 1
     assert (model.get_weights()[0] == 1).all()
+
+
+def test_weights_can_be_copied_between_models_that_share_a_large_layer():
+    def build():
+        shared = layers.Dense(512)
+        old, new = (keras.Sequential([keras.Input((512,)), shared]) for _ in range(2))
+        for target, source in zip(new.weights, old.weights, strict=True):
+            target.assign(source)
+        return new
+
+    assert_close(*(model.get_weights() for model in pair(build, 2)), 0)

@@ -11,11 +11,12 @@ from keras import layers, optimizers
 
 import replicate
 from replicate._compat import tf_profiles
-from tests import fakegpu
+from tests import fakegpu, parts
 from tests.frontend.test_training import OPTIMIZERS, OPTIONS
 from tests.parts import stack
 from tests.rig import (
     DEVICES,
+    HOST,
     assert_close,
     devices_of,
     needs_emulation,
@@ -268,18 +269,21 @@ def test_any_assignment_is_seen_in_the_middle_of_a_call(place, tmp_path):
 
 
 @needs_emulation
-def test_no_gpu_is_synchronised_between_steps():
+def test_only_the_owners_of_cached_weights_are_synchronised_between_steps():
     def synchronised(steps):
         x = np.tile(X, (steps, 1))
         idle = keras.callbacks.LambdaCallback(on_test_batch_end=lambda i, logs: None)
         kernels = fakegpu.watch(lambda: parallel.evaluate(x, x, len(X), 0, callbacks=[idle]))[1]
         return sum(count for (_, op), count in kernels.items() if op == "synchronize")
 
-    parallel = parallelize(shallow, 2, weights_device="spread")
-    parallel.compile("sgd", "mse", jit_compile=False)
-    parallel.fit(X, Y, verbose=0, validation_data=(X, Y))
-    synchronised(2)
-    assert 0 < synchronised(1) == synchronised(9)
+    counts = {}
+    for place in HOST, "spread":
+        parallel = parallelize(shallow, 2, weights_device=place)
+        parallel.compile("sgd", "mse", jit_compile=False)
+        parallel.fit(X, Y, verbose=0, validation_data=(X, Y))
+        synchronised(2)
+        counts[place] = (synchronised(9) - synchronised(1)) / 8
+    assert counts[HOST] == 0 < counts["spread"] <= len(parallel.weights)
 
 
 @pytest.mark.parametrize("traced_first", [False, True])
@@ -320,6 +324,24 @@ def test_a_step_that_assigns_a_frozen_weight(kind, steps):
         return model.get_weights()
 
     assert_close(*map(weights, pair(lambda: kind([keras.Input((WIDTH,)), *deep(2).layers]), 2)))
+
+
+@pytest.mark.parametrize(("place", "steps"), [(PLACES[0], 2), (PLACES[1], 1)])
+def test_a_model_that_its_first_step_builds_never_trains_on_stale_weights(place, steps):
+    def weights(model):
+        model.compile(optimizers.SGD(0.1), "mse", steps_per_execution=steps, jit_compile=False)
+        model.fit(X, Y[:, :3], 2, epochs=2, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    assert_close(*map(weights, pair(parts.Subclassed, 2, **place)))
+
+
+def test_a_stateless_call_uses_the_weights_that_it_is_given():
+    def outputs(model):
+        halved = [weight * 0.5 for weight in model.trainable_variables]
+        return model(X), model.stateless_call(halved, [], X)[0], model(X)
+
+    assert_close(*map(outputs, pair(shallow, 2)))
 
 
 def test_a_step_function_inside_a_graph_that_assigns():

@@ -8,6 +8,7 @@ from keras import layers
 
 from replicate._compat import tf_devices
 from replicate.frontend import paper
+from replicate.parameters import wide_layers
 from tests.parts import floats, ints, stack
 from tests.rig import (
     HOST,
@@ -158,3 +159,16 @@ def test_frozen_weights_that_fill_two_thirds_of_the_gpus_train_in_stages(tmp_pat
         code, tmp_path, CUDA_VISIBLE_DEVICES="0,1,2,3", FAKEGPU_MEMORY_MB="12"
     ).stdout
     assert [int(size) < 2**19 for size in printed.split()] == [True, True]
+
+
+def test_a_layer_that_overrides_its_kernel_is_not_cut():
+    class Normalised(layers.Dense):
+        @property
+        def kernel(self):
+            return self._kernel / keras.ops.norm(self._kernel, axis=1, keepdims=True)
+
+    stock, own = layers.Dense(64), Normalised(64)
+    for layer in stock, own:
+        layer.build((None, 64))
+    assert wide_layers.cut_of(stock, {}, wide_layers.Capacity(2**14))
+    assert not wide_layers.cut_of(own, {}, wide_layers.Capacity(2**14))

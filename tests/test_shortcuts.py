@@ -1,0 +1,110 @@
+"""`REPLICATE_DISABLE`, and the part of `python -m replicate check` that takes every shortcut."""
+
+import collections
+
+import keras
+import pytest
+
+from replicate import model as model_module
+from replicate._compat import keras_variables, tf_transfers
+from replicate.diagnostics import check, shortcut_trial
+from replicate.frontend import step_function
+from replicate.parameters import wide_layers
+from replicate.runtime import (
+    batch_run,
+    calls,
+    planner,
+    precompile,
+    prefetch,
+    table_update,
+    weight_cache,
+)
+from replicate.tracing import tracer
+from replicate.util.shortcuts import VARIABLE, Shortcut
+from tests.parts import X, Y, mlp
+from tests.rig import DEVICES, assert_acts_alike, needs_gpus, parallelize, slow
+
+
+def trained(wrap):
+    model = wrap(mlp())
+    model.layers[0].trainable = False
+    model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), "mse")
+    history = model.fit(X, Y, batch_size=10, epochs=2, shuffle=False, verbose=0).history
+    return history, model.get_weights(), model.predict(X, 10, verbose=0), model(X)
+
+
+@pytest.mark.parametrize("names", ["all", " Sends, order", *(slow(s.value) for s in Shortcut)])
+def test_no_switch_changes_a_result(names, monkeypatch):
+    monkeypatch.setenv(VARIABLE, names)
+    assert_acts_alike(trained, count=2)
+
+
+def test_an_unknown_name_is_refused(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "prefetch,cash")
+    with pytest.raises(
+        ValueError, match=r"weight_cache.*Received: REPLICATE_DISABLE='prefetch,cash'"
+    ):
+        parallelize(mlp)
+
+
+def spy_on_shortcuts(monkeypatch):
+    """Count the calls of one function of each shortcut, by which it shows that it is taken."""
+    taken = collections.Counter()
+
+    def spy(shortcut, owner, name, counts=lambda args, result: True):
+        usual = getattr(owner, name)
+
+        def counted(*args, **kwargs):
+            result = usual(*args, **kwargs)
+            taken[shortcut] += bool(counts(args, result))
+            return result
+
+        monkeypatch.setattr(owner, name, counted)
+
+    def gave_something(args, result):
+        return result
+
+    spy(Shortcut.SENDS, tf_transfers, "send")
+    spy(Shortcut.ORDER, planner, "ordered")
+    spy(Shortcut.PACKING, calls, "_traffic", lambda args, _: args[0].policy.packs)
+    spy(Shortcut.PREFETCH, prefetch.Prefetcher, "inputs", gave_something)
+    spy(Shortcut.WEIGHT_CACHE, weight_cache.WeightCache, "tensors")
+    spy(Shortcut.EARLY_UPDATE, batch_run.BatchRun, "train")
+    spy(Shortcut.TABLE_UPDATE, table_update.TwoPartUpdate, "__init__", lambda args, _: args[2])
+    spy(Shortcut.LOOP_OPTIMIZER, model_module, "take_over_optimizers")
+    spy(Shortcut.FUSION, planner, "fused")
+    spy(Shortcut.PRECOMPILE, precompile, "compile_side_by_side")
+    spy(Shortcut.SHORT_BATCH, step_function.StepFunction, "_unoptimised")
+    spy(Shortcut.PLAN_CACHE, calls, "_capture", lambda args, _: args[0].planners)
+    spy(Shortcut.RETRACE, tracer, "Comparison")
+    spy(Shortcut.BLOCKS, wide_layers, "cut_of", gave_something)
+    spy(Shortcut.LAZY_INIT, keras_variables, "fill_at_first_use")
+    return taken
+
+
+@pytest.mark.slow
+@needs_gpus
+@pytest.mark.parametrize(("names", "expected"), [("", set(Shortcut)), ("all", set())])
+def test_the_check_takes_every_shortcut_that_is_on(names, expected, monkeypatch):
+    monkeypatch.setenv(VARIABLE, names)
+    taken = spy_on_shortcuts(monkeypatch)
+    assert shortcut_trial.compare(DEVICES[:2])
+    assert set(+taken) == expected
+
+
+@pytest.mark.parametrize(
+    ("needed", "advice"),
+    [
+        ({"prefetch"}, "`REPLICATE_DISABLE=prefetch`"),
+        ({"weight_cache", "early_update"}, "weight_cache,early_update"),
+        ({"a new driver"}, "every shortcut off too"),
+    ],
+)
+def test_the_check_says_which_shortcut_to_turn_off(needed, advice, monkeypatch, capsys):
+    program = (
+        f"import os, sys; off = set(os.environ.get('{VARIABLE}', '').split(','));"
+        f"sys.exit(3 * (sys.argv[1] == 'Every shortcut' and not off >= {needed}))"
+    )
+    monkeypatch.setattr(check, "_PROGRAM", program)
+    assert not check.print_report()
+    assert advice in capsys.readouterr().out
