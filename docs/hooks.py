@@ -12,7 +12,11 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parent.parent.resolve()
 DOCS = ROOT / "docs"
-PAGES = {"index.md": ROOT / "README.md", "contributing.md": ROOT / "CONTRIBUTING.md"}
+PAGES = {
+    "index.md": ROOT / "README.md",
+    "changelog.md": ROOT / "CHANGELOG.md",
+    "contributing.md": ROOT / "CONTRIBUTING.md",
+}
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#]+")
 
 

@@ -28,7 +28,7 @@ def model_fn() -> keras.Model:
     model = keras_hub.models.GPT2CausalLM.from_preset(PRESET)
     model.preprocessor.sequence_length = LENGTH
     model.backbone.enable_lora(rank=4)
-    # `enable_lora` leaves some biases trainable, and the adapters' file would not hold those.
+    # `enable_lora` leaves some biases trainable, and plain KerasHub loads only the adapters.
     for weight in model.trainable_weights:
         weight.trainable = "lora" in weight.name
     return model

@@ -38,13 +38,44 @@ def image_classifier():
     return models.ViTImageClassifier(backbone, 3, preprocessor=preprocessor)
 
 
+def without_dropout(model):
+    for layer in keras_graphs.layers_in(model):
+        if isinstance(layer, keras.layers.Dropout):
+            layer.rate = 0.0
+    return model
+
+
 def segmenter():
     encoder = models.ResNetBackbone([64], [3], [64, 4], [1, 1], [1, 2], "basic_block")
     backbone = models.DeepLabV3Backbone(encoder, "P3", 8, [1])
-    for layer in keras_graphs.layers_in(backbone):
-        if isinstance(layer, keras.layers.Dropout):
-            layer.rate = 0.0
-    return models.DeepLabV3ImageSegmenter(backbone, 3)
+    return without_dropout(models.DeepLabV3ImageSegmenter(backbone, 3))
+
+
+def segformer():
+    encoder = models.MiTBackbone(
+        [1, 1], 2, [1, 2], [2, 1], 0.0, [3, 3], [2, 2], (16, 16, 3), [4, 8]
+    )
+    return without_dropout(models.SegFormerImageSegmenter(models.SegFormerBackbone(encoder, 8), 3))
+
+
+def retinanet():
+    encoder = models.ResNetBackbone([4], [3], [4] * 3, [1] * 3, [1, 2, 2], "basic_block")
+    backbone = models.RetinaNetBackbone(encoder, 3, 4, False, image_shape=(32, 32, 3))
+    return models.RetinaNetObjectDetector(backbone, 3, pre_logits_num_conv_layers=1)
+
+
+def rwkv():
+    return models.RWKV7CausalLM(models.RWKV7Backbone(8, 4, 1, 20, 16, 4, 4, 4, 4), None)
+
+
+def stable_diffusion():
+    vae = keras_hub.src.models.vae.vae_backbone.VAEBackbone(*[[32] * 4, [1] * 4] * 2, "mode")
+    texts = (
+        models.CLIPTextEncoder(20, 8, 8, 2, 2, 8, "gelu", -2, name=n) for n in ("clip_l", "clip_g")
+    )
+    shape = {"image_shape": (16, 16, 3)}
+    backbone = models.StableDiffusion3Backbone(2, 8, 1, 2, 8, None, None, vae, *texts, **shape)
+    return models.StableDiffusion3TextToImage(backbone, None)
 
 
 def causal():

@@ -9,7 +9,15 @@ from replicate._compat import tf_devices
 from tests import fakegpu
 from tests.models import Case
 from tests.parts import floats, ints
-from tests.rig import DEVICES, assert_close, needs_emulation, our_warnings, pair, parallelize
+from tests.rig import (
+    DEVICES,
+    assert_close,
+    needs_emulation,
+    our_warnings,
+    pair,
+    parallelize,
+    seeded,
+)
 
 keras_hub = pytest.importorskip("keras_hub", reason="run by `make test-hub`")
 models = keras_hub.models
@@ -27,8 +35,12 @@ from tests.hub_models import (  # noqa: E402
     causal_with_a_tokenizer,
     image_classifier,
     llama,
+    retinanet,
+    rwkv,
+    segformer,
     segmenter,
     seq2seq,
+    stable_diffusion,
     text_classifier,
 )
 
@@ -49,6 +61,7 @@ TASKS = {
     "text": (text_classifier, TEXTS, LABELS),
     "images": (image_classifier, 255 * np.abs(floats(12, 12, 3, rows=12)), LABELS),
     "segments": (segmenter, floats(16, 16, 3, rows=12), ints(3, 16, 16, rows=12)),
+    "segformer": (segformer, floats(16, 16, 3, rows=12), ints(3, 16, 16, rows=12)),
     "causal": (causal, TOKENS, ints(20, 6)),
     "seq2seq": (seq2seq, both_ends(TOKENS), ints(20, 6)),
     "lora": (adapted, TOKENS, ints(20, 6)),
@@ -70,6 +83,39 @@ def test_a_task_trains_as_on_one_device_and_its_preset_opens(name, tmp_path):
     parallel.save_to_preset(tmp_path)
     loaded = type(plain).from_preset(str(tmp_path))
     assert_close(got[-1], loaded.predict(x, verbose=0), 5e-4)
+
+
+def test_a_detector_trains_as_on_one_device():
+    x, corners = floats(32, 32, 3, rows=4), 8 * np.abs(floats(2, 2, rows=4))
+    y = {"boxes": np.concatenate([corners, corners + 14], -1), "labels": ints(3, 2, rows=4)}
+
+    def results(model):
+        model.compile(keras.optimizers.SGD(1e-3), jit_compile=False)
+        return model.fit(x, y, 4, epochs=2, shuffle=False, verbose=0).history, model.get_weights()
+
+    plain, parallel = pair(retinanet, 2, sync_batch_norm=True)
+    assert_close(results(plain), results(parallel), 5e-4)
+
+
+def test_rwkv_generates_as_on_one_device():
+    tokens, start = PROMPTS["token_ids"], np.pad(PROMPTS["token_ids"][:, :1], [(0, 0), (0, 4)])
+    prompts = {"token_ids": np.tile(tokens, 2), "input_padding_mask": np.tile(GIVEN, 2)}
+    prompts |= {"predict_token_ids": start, "padding_mask": start > 0}
+
+    def results(model):
+        model.compile(sampler="greedy", jit_compile=False)
+        return generated(model, prompts)
+
+    assert_close(*map(results, pair(rwkv, 2)))
+
+
+def test_a_model_that_made_images_before_it_was_wrapped_makes_the_same():
+    def images(model):
+        ids = {name: ints(20, 5, rows=2) for name in ("clip_l", "clip_g")}
+        return model.generate({"prompts": [ids], "negative_prompts": [ids]}, 2, seed=1)
+
+    model = stable_diffusion()
+    assert_close(images(model), images(parallelize(model, 2)), 1)
 
 
 def generated(model, prompts=PROMPTS, stops=(3, 7)):
@@ -271,9 +317,20 @@ def test_a_backbones_own_methods_change_the_template(tmp_path):
     for model in plain, parallel:
         model.enable_lora(2)
     assert len(parallel.template.trainable_weights) == len(plain.trainable_weights) > 0
-    parallel.save_lora_weights(tmp_path / "adapters.lora.h5")
+    with pytest.warns(UserWarning, match="plain KerasHub ignores them"):
+        parallel.save_lora_weights(tmp_path / "adapters.lora.h5")
     plain.load_lora_weights(tmp_path / "adapters.lora.h5")
     assert_close(plain.get_weights(), parallel.get_weights())
+
+
+def test_a_file_of_adapters_keeps_the_biases_that_were_trained_with_them(tmp_path):
+    trained, fresh = (parallelize(seeded(adapted), 2) for _ in range(2))
+    trained.compile(keras.optimizers.SGD(1.0), jit_compile=False)
+    trained.train_on_batch(TOKENS, ints(20, 6))
+    with pytest.warns(UserWarning, match="besides the adapters are trainable"):
+        trained.backbone.save_lora_weights(tmp_path / "adapters.lora.h5")
+    fresh.backbone.load_lora_weights(tmp_path / "adapters.lora.h5")
+    assert_close(trained.get_weights(), fresh.get_weights(), 0)
 
 
 def test_a_reloaded_model_generates_with_no_notice_about_its_tokenizer(tmp_path):
