@@ -47,12 +47,15 @@ def made_by(model: keras.Model, step: str, data: Nest, device: str) -> list[Laye
 
     def traced(data: Nest) -> None:
         made.clear()  # A trace that builds layers is followed by another.
-        with scratch_traces.updating_by(model, lambda *_: None):
+        with tf.device(device), trace.inside(), scratch_traces.updating_by(model, lambda *_: None):
             getattr(model, step)(data)
 
     with scratch_traces.uncached(model), contextlib.ExitStack() as stack:
         for layer in layer_traits.own_layers(model)[1:]:
             recording = functools.partial(record, layer, current(layer, "call"))
             stack.enter_context(overridden(layer, call=recording))
-        trace.finish_building(model, traced, data, device=device)
+        try:
+            tf.function(traced, autograph=False).get_concrete_function(data)
+        except Exception as error:  # the model's own code, which may raise anything
+            raise trace.as_untraceable(error, model) from error
     return made

@@ -135,7 +135,7 @@ def _note_running_as_written(engine: Engine, name: str, cause: str, is_heavy: bo
             f"The Python code of '{name}' {cause}, so it runs as it is written, on "
             f"{engine.layout.devices[0]}, and the layers that it calls are spread one by one. The "
             "result is one device's. To make it quicker, keep side effects out of `call`.",
-            about=f"{ON_ONE_DEVICE}: {name}",
+            about=f"{ON_ONE_DEVICE}: {cause}",  # The models around a layer have its cause too.
         )
 
 

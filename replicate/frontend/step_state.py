@@ -14,6 +14,7 @@ from replicate.parameters.optimizer_state import training_variables
 from replicate.tracing import ops, user_code
 
 _Self = TypeVar("_Self")
+_BUILT = keras.Layer, keras.Metric, keras.Optimizer, keras.Variable, tf.Variable
 _TABLE_WRITES = frozenset({"LookupTableImportV2", "LookupTableInsertV2", "LookupTableRemoveV2"})
 
 
@@ -144,6 +145,9 @@ def keeping_attributes(template: keras.Model) -> Iterator[None]:
         yield
     finally:
         for own, before in attributes:
+            for name in (code.assigned & own.keys()) - before.keys():
+                if not isinstance(own[name], _BUILT):
+                    del own[name]
             own.update(before)
         for held, items in containers:
             held.clear()

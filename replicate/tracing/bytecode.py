@@ -19,6 +19,7 @@ MUTATING_METHODS = frozenset(
     setdefault setitem sort subtract update
     """.split()
 )
+_CONSTRUCTORS = "__init__", "__post_init__"
 _FILLERS = frozenset("CACHE EXTENDED_ARG KW_NAMES NOP NOT_TAKEN RESUME".split())
 _LOADS = frozenset("LOAD_DEREF LOAD_FAST LOAD_GLOBAL LOAD_NAME".split())
 _BUILDERS = ("BUILD_", "DICT_UPDATE", "LIST_EXTEND", "SET_UPDATE")
@@ -73,6 +74,8 @@ def summary_of(code: types.CodeType) -> CodeSummary:
             if before.name.startswith("INPLACE_") and now.name in ("STORE_DEREF", "STORE_FAST"):
                 found.augments_alias |= not is_always(now.argument, _BUILDERS + _COMPUTERS)
                 found.augments_argument |= now.argument in arguments and each.co_name != "call"
+    if code.co_name in _CONSTRUCTORS:
+        found.names.discard("__setattr__")  # By this a frozen dataclass fills itself.
     return found
 
 
@@ -102,7 +105,7 @@ def _note_writes(
             receiver = receivers.get(position, UNNAMED)
             found.mutated.update([] if receiver is None else [receiver])
         elif kind in ("DELETE_ATTR", "STORE_ATTR"):
-            is_new = outermost.co_name in ("__init__", "__post_init__")
+            is_new = outermost.co_name in _CONSTRUCTORS
             is_new &= body[position - 1].argument in outermost.co_varnames[:1]
             found.assigned.update([] if is_new or argument.startswith("_keras_") else [argument])
         elif kind in ("DELETE_GLOBAL", "STORE_GLOBAL") or (

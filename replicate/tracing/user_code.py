@@ -66,7 +66,7 @@ _CONTAINERS = (dict, list, set, collections.deque, bytearray, np.ndarray)
 _STREAMS = (Iterator, random.Random, np.random.RandomState, np.random.Generator)
 _CACHES = (type(functools.cache(len)), functools.cached_property)
 _WRAPPED = {  # the attributes by which each leads to code and to state
-    functools.partial: ("func", "args", "keywords"),
+    functools.partial: ("func", "args"),
     property: ("fget",),
     classmethod: ("__func__",),
     staticmethod: ("__func__",),
@@ -113,6 +113,7 @@ class UserCode:
         wrapped = next((own for kind, own in _WRAPPED.items() if isinstance(thing, kind)), None)
         if wrapped:
             self._pending += [getattr(thing, name) for name in wrapped]
+            self._pending += thing.keywords.values() if isinstance(thing, functools.partial) else []
         elif isinstance(thing, keras.Variable | tf.Variable):
             self.reaches_weights |= thing.trainable
             self.may_need_retracing |= not isinstance(thing, keras.Variable)

@@ -11,6 +11,7 @@ from benchmarks.networks import can_isolate, isolated
 from replicate._compat import (
     call_stack,
     keras_saving,
+    keras_variables,
     tf_datasets,
     tf_devices,
     tf_functions,
@@ -35,7 +36,7 @@ def test_a_moved_variable_is_followed_by_a_function_and_an_optimizer():
     optimizer.build([variable])
     function = tf.function(lambda: variable * 10).get_concrete_function()
     with tf.device(DEVICES[2]):
-        tf_variables.move(variable.value, "moved", empties=True)
+        tf_variables.move(keras_variables.storage(variable), "moved", empties=True)
     optimizer.apply([tf.fill([1], 3.0)], [variable])
     assert devices_of([variable]) == {DEVICES[2]} and function() == -20
 

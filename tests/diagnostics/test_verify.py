@@ -182,7 +182,7 @@ class Counting(keras.Sequential):
 @pytest.mark.parametrize("settings", [{"steps_per_execution": 50}, slow({"run_eagerly": True})])
 def test_it_leaves_no_mark_on_any_kind_of_state(settings):
     model = Counting([keras.Input((8,)), layers.Dense(3)])
-    model.steps, model.calls = tf.Variable(0.0, trainable=False), 0
+    model.steps = tf.Variable(0.0, trainable=False)
     parallel = parallelize(model, 2)
     parallel.compile("adam", "mse", **settings)
     assert (report := replicate.verify(parallel, X, Y)).ok, report

@@ -217,12 +217,12 @@ def test_a_save_removes_the_drafts_of_killed_ones(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]
 
 
-class Failing(layers.Layer):
+class Failing(layers.Identity):
     fails = False
 
     def save_own_variables(self, store):
         if self.fails:
-            raise InterruptedError
+            raise ZeroDivisionError
 
 
 @pytest.mark.parametrize("folder", ["local", "remote"])
@@ -233,11 +233,11 @@ def test_a_checkpoint_that_fails_leaves_the_earlier_one(of_template, name, folde
     parallel, path = stepped(parallelize(around(Failing()), 2)), f"{folder}/{name}"
     callback = keras.callbacks.ModelCheckpoint(path, save_weights_only="weights" in name)
     callback.set_model(parallel.template if of_template else parallel)
-    callback.on_epoch_end(0)
+    callback.on_epoch_end(0, {})
     saved = tf.io.read_file(path).numpy()
     parallel.layers[1].fails = True
-    with pytest.raises(InterruptedError):
-        callback.on_epoch_end(1)
+    with pytest.raises(ZeroDivisionError):
+        callback.on_epoch_end(1, {})
     assert tf.io.read_file(path).numpy() == saved and len(saved) > 1000
     assert [os.path.basename(each) for each in tf.io.gfile.listdir(folder)] == [name]
 

@@ -252,10 +252,10 @@ def with_unlisted_state():
 
     class Drifting(keras.Sequential):
         def train_step(self, data):
-            table.insert("sum", table.lookup("sum") + generator.uniform(()))
-            return super().train_step(
-                (data[0] + steps.assign_add(0.1) - table.lookup("sum") / 9, data[1])
+            table.insert(
+                "sum", total := tf.reshape(table.lookup("sum"), ()) + generator.uniform(())
             )
+            return super().train_step((data[0] + steps.assign_add(0.1) - total / 9, data[1]))
 
     return Drifting([keras.Input((8,)), layers.Dense(3)])
 

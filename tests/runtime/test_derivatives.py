@@ -187,10 +187,15 @@ def test_a_gradient_by_the_output_of_a_layer_of_fixed_size_counts_its_penalty(ke
         rolled = Rolled(name="rolled")
         hidden = rolled(layers.Dense(4)(inputs))
         model = wrap(keras.Model(inputs, [hidden, layers.Dense(2)(hidden)]))
-        with tf.GradientTape() as tape:
-            hidden, score = model(ROWS)
-            loss = tf.reduce_sum(score**2) + sum(model.losses) + tf.reduce_sum(rolled.kept**3)
-        return tape.gradient(loss, [hidden, model.trainable_weights])
+
+        @tf.function
+        def gradients():
+            with tf.GradientTape() as tape:
+                hidden, score = model(ROWS)
+                loss = tf.reduce_sum(score**2) + sum(model.losses) + tf.reduce_sum(rolled.kept**3)
+            return tape.gradient(loss, [hidden, model.trainable_weights])
+
+        return gradients()
 
     assert_acts_alike(program, "Layer 'rolled' needs the whole batch")
 
@@ -373,7 +378,7 @@ def test_python_in_a_custom_gradient_runs_once_for_each_gradient():
             y = model(ROWS)
         return [(tape.gradient(y, model.weights[0]), len(calls)) for _ in range(2)]
 
-    assert_acts_alike(program, ONCE + "has a custom gradient with side effects")
+    assert_acts_alike(program, "The Python code of 'own' changes `calls`")
 
 
 def test_a_gradient_that_the_graph_overrides():

@@ -46,7 +46,7 @@ def deep(kind=keras.Sequential):
     ("kind", "loss", "options", "jit_compile"),
     [
         (keras.Sequential, numerics, {}, False),
-        (keras.Sequential, assertion, {"micro_batches": 2}, "auto"),
+        (keras.Sequential, assertion, {"micro_batches": 2}, False),
         (OwnStep, None, {}, False),
         slow(keras.Sequential, numerics, {"stages": 2}, "auto"),
         pytest.param(

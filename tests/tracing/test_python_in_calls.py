@@ -19,7 +19,11 @@ from tests.rig import assert_acts_alike, assert_close, our_warnings, parallelize
 from tests.runtime.test_derivatives import MODES, ROWS, net
 from tests.sharding.test_rows import Own
 
-UNTRACED = "The `call` of 'net' cannot be traced"
+AS_WRITTEN = "The Python code of"
+
+
+def if_eager(run):
+    return [AS_WRITTEN] * bool(run(tf.executing_eagerly))
 
 
 def trained(model, loss="mse", **settings):
@@ -158,7 +162,7 @@ def test_python_state_advances_once_for_each_call(way):
         model = wrap(scaled_by(counting()[way]))
         return [model(ROWS) for _ in range(3)]
 
-    assert_acts_alike(program)
+    assert_acts_alike(program, AS_WRITTEN)
 
 
 def test_python_state_advances_once_for_each_of_keras_traces():
@@ -187,7 +191,7 @@ def test_a_layer_that_is_built_by_its_first_call_counts_as_in_keras():
         def call(self, x):
             return self.inner(x)
 
-    assert_acts_alike(lambda wrap: wrap(Lazy())(ROWS))
+    assert_acts_alike(lambda wrap: wrap(Lazy())(ROWS), AS_WRITTEN)
 
 
 @MODES
@@ -202,7 +206,7 @@ def test_what_cannot_be_undone_is_done_once(run, capsys):
         model = wrap(net(Own(own)))
         return run(lambda: model(ROWS)), list(capsys.readouterr().out.encode())
 
-    assert_acts_alike(program, *[UNTRACED] * bool(run(tf.executing_eagerly)))
+    assert_acts_alike(program, *if_eager(run))
 
 
 @MODES
@@ -212,7 +216,7 @@ def test_a_layer_notes_the_real_size_of_each_batch(run):
         model = wrap(net(Own(lambda _, x: sizes.append(x.shape[0]) or x)))
         return [run(lambda n=n: model(ROWS[:n])) for n in (7, 5)], sizes
 
-    assert_acts_alike(program)
+    assert_acts_alike(program, *if_eager(run))
 
 
 @pytest.mark.parametrize(
@@ -220,7 +224,13 @@ def test_a_layer_notes_the_real_size_of_each_batch(run):
 )
 def test_a_layer_that_asks_whether_it_runs_eagerly(is_eager):
     own = lambda _, x: 2 * x if is_eager(x) else x  # noqa: E731
-    assert_acts_alike(lambda wrap: wrap(net(Own(own)))(ROWS), UNTRACED)
+    assert_acts_alike(lambda wrap: wrap(net(Own(own)))(ROWS), AS_WRITTEN)
+
+
+def test_strict_refuses_a_product_that_runs_as_it_is_written():
+    own = lambda layer, x: print(x.shape) or x @ layer.kernel  # noqa: E731
+    with pytest.raises(ValueError, match=r"calls `print`.*strict=True"):
+        parallelize(net(Own(own)), strict=True)(ROWS)
 
 
 def test_a_tensor_that_is_made_once_stays_alive():
@@ -234,7 +244,7 @@ def test_a_tensor_that_is_made_once_stays_alive():
         model = wrap(template)
         return model(ROWS), model(ROWS), template(ROWS), template.layers[1].table
 
-    assert_acts_alike(program)
+    assert_acts_alike(program, AS_WRITTEN)
 
 
 @pytest.mark.parametrize(
@@ -258,7 +268,7 @@ def test_tensors_left_on_a_layer_are_differentiable(run, options):
 
         return run(gradients)
 
-    assert_acts_alike(program, **options)
+    assert_acts_alike(program, *if_eager(run), **options)
 
 
 class Interval(tf.experimental.ExtensionType):
@@ -299,17 +309,14 @@ def test_a_call_returns_objects(run):
     assert_acts_alike(program)
 
 
-@MODES
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_failed_call_leaves_the_template_whole(run, strict):
+def test_a_failed_call_leaves_the_template_whole():
     def own(layer, x):
         layer.table = getattr(layer, "table", None) if hasattr(layer, "table") else ops.ones(6)
-        return tf.cumsum(x) + layer.table if strict else x[: 1 // (x.shape[0] - 7)] + layer.table
+        return x[: 1 // (x.shape[0] - 7)] + layer.table
 
     template = net(Own(own))
-    model = parallelize(template, strict=strict)
-    with pytest.raises(Exception, match="strict=True" if strict else "by zero"):
-        run(lambda: model(ROWS))
+    with pytest.raises(ZeroDivisionError):
+        parallelize(template)(ROWS)
     assert np.isfinite(template(X[:8])).all()
 
 

@@ -92,7 +92,7 @@ def test_it_makes_no_difference_where_code_is_installed(tmp_path, monkeypatch):
         installed.seen.clear()
         return model(ROWS), len(installed.seen)
 
-    assert_acts_alike(program, "The Python code of 'own'", "The Python code of 'net'")
+    assert_acts_alike(program, "The Python code of 'own'")
 
 
 def test_a_hook_on_a_stock_layer_catches_real_values():
