@@ -19,6 +19,7 @@ MUTATING_METHODS = frozenset(
     setdefault setitem sort subtract update
     """.split()
 )
+_CALLS_BACK = "numpy_function", "py_function"
 _CONSTRUCTORS = "__init__", "__post_init__"
 _FILLERS = frozenset("CACHE EXTENDED_ARG KW_NAMES NOP NOT_TAKEN RESUME".split())
 _LOADS = frozenset("LOAD_DEREF LOAD_FAST LOAD_GLOBAL LOAD_NAME".split())
@@ -51,9 +52,8 @@ class _Instruction(NamedTuple):
 
 @functools.lru_cache(4096)
 def summary_of(code: types.CodeType) -> CodeSummary:
-    found, codes = CodeSummary(), list(_with_inner(code))
-    bodies = {each: list(_instructions(each)) for each in codes}
-    arguments = {name for each in codes for name in _arguments(each)}
+    found, bodies = CodeSummary(), _bodies(code)
+    arguments = {name for each in bodies for name in _arguments(each)}
     sources = collections.defaultdict(set)  # the instructions that give each local its values
     for body in bodies.values():
         for before, now in itertools.pairwise(body):
@@ -66,7 +66,8 @@ def summary_of(code: types.CodeType) -> CodeSummary:
     made_here = {name for name in sources if is_always(name, _BUILDERS)} - arguments
     made_here |= {inspect.getargs(code).varkw or "", "self"}
     for each, body in bodies.items():
-        found.names.update(each.co_names, (c for c in each.co_consts if isinstance(c, str)))
+        named = (step.argument for step in body if not step.name.endswith(("_DEREF", "_FAST")))
+        found.names.update(name for name in named if isinstance(name, str))
         if any(isinstance(constant, tuple) and "out" in constant for constant in each.co_consts):
             found.mutated.add(UNNAMED)  # as in `np.add(a, b, out=a)`
         _note_writes(found, body, code, made_here)
@@ -126,11 +127,45 @@ def _consumer(body: Sequence[_Instruction], start: int) -> tuple[int, int]:
     return len(body) - 1, -1
 
 
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _with_inner(constant)
+def _bodies(code: types.CodeType) -> dict[types.CodeType, list[_Instruction]]:
+    """Return the instructions of the code and of the functions in it, less those of callbacks."""
+    body = list(_instructions(code))
+    handed_over = _remove_callbacks(body)
+    inner = [_bodies(step.argument) for step in body if isinstance(step.argument, types.CodeType)]
+    steps = (step for own in [{code: body}, *inner] for each in own.values() for step in each)
+    handed_over -= {step.argument for step in steps if step.name in _LOADS}
+    kept = (own for own in inner if next(iter(own)).co_name not in handed_over)
+    return {code: body} | {each: steps for own in kept for each, steps in own.items()}
+
+
+def _remove_callbacks(body: list[_Instruction]) -> set[str]:
+    """Take out each function that is given to `tf.py_function`, and return the local ones' names.
+
+    A trace does not run such a function.
+    """
+    names = set()
+    for position in reversed(range(len(body))):
+        if body[position].name in {*_LOADS, "LOAD_ATTR"} and body[position].argument in _CALLS_BACK:
+            start = position + 1 + (body[position + 1].name == "PUSH_NULL")
+            end = _end_of_function(body, start)
+            if end and _consumer(body, end)[0] == _consumer(body, start)[0]:
+                is_local = end == start + 1 and body[start].name == "LOAD_FAST"
+                names |= {body[start].argument} if is_local else set()
+                body[start:end] = [_Instruction("CALLBACK", None, 1)]
+    return names
+
+
+def _end_of_function(body: Sequence[_Instruction], start: int) -> int | None:
+    """Return where a lambda, or a name with its attributes, ends, if one begins at `start`."""
+    end = start
+    while body[end].name == "LOAD_CLOSURE":
+        end += 1
+    end += end > start and body[end].name == "BUILD_TUPLE"
+    if isinstance(body[end].argument, types.CodeType):
+        return next(i + 1 for i in range(end, len(body)) if body[i].name == "MAKE_FUNCTION")
+    if body[start].name not in _LOADS:
+        return None
+    return next(i for i in range(start + 1, len(body)) if body[i].name != "LOAD_ATTR")
 
 
 def _arguments(code: types.CodeType) -> tuple[str, ...]:

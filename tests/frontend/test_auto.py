@@ -106,7 +106,7 @@ def test_a_step_that_runs_python_is_not_repeated(capsys):
     parallel = parallelize(build, 1, weights_device="auto")
     parallel.compile("sgd", "mse")
     parallel.train_on_batch(X, Y)
-    assert len(calls) == 1 and "the first setting that fits" in capsys.readouterr().out
+    assert len(calls) == 1 and "PyFunc op cannot be undone" in capsys.readouterr().out
 
 
 def test_it_drops_what_would_not_fit_and_chooses_again_when_more_is_trained(monkeypatch, capsys):

@@ -45,7 +45,25 @@ def through_a_helper(x):
     return sets_a_global(x)
 
 
+def hands_over_a_function(x):
+    def note(value):
+        LOG.append(value)
+        return value
+
+    return tf.numpy_function(note, [x], x.dtype, stateful=False)
+
+
+def also_calls_it(x):
+    def note(value):
+        LOG.append(value)
+
+    return note(x), tf.py_function(note, [x], [])
+
+
 PURE = [
+    hands_over_a_function,
+    lambda x: tf.py_function(lambda value: print(value, x), [x], []),
+    lambda x: tf.py_function(LOG.append, [x], []),
     lambda x: x / np.sqrt(2.0) + keras.random.normal(ops.shape(x), seed=1),
     lambda x: x * TABLE["scale"] * SETTINGS.scale + NUMBERS.sum(),
     lambda x: tf.add(x, ops.add(x, x)),
@@ -53,6 +71,8 @@ PURE = [
     functools.partial(builds_its_own),
 ]
 IMPURE = [
+    also_calls_it,
+    lambda x: tf.py_function(through_a_helper(x), [x], []),
     lambda x: LOG.append(x),
     lambda x: SETTINGS.seen.extend([x]),
     lambda x: TABLE.update(last=x),
