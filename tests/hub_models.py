@@ -6,6 +6,7 @@ import keras
 import keras_hub
 import numpy as np
 from keras_hub import models
+from keras_hub.src.models.vae.vae_backbone import VAEBackbone
 
 from replicate._compat import keras_graphs
 from tests.parts import ROWS, ints
@@ -59,7 +60,7 @@ def segformer():
 
 
 def retinanet():
-    encoder = models.ResNetBackbone([4], [3], [4] * 3, [1] * 3, [1, 2, 2], "basic_block")
+    encoder = models.ResNetBackbone([64], [3], [64, 4, 4], [1] * 3, [1, 2, 2], "basic_block")
     backbone = models.RetinaNetBackbone(encoder, 3, 4, False, image_shape=(32, 32, 3))
     return models.RetinaNetObjectDetector(backbone, 3, pre_logits_num_conv_layers=1)
 
@@ -69,7 +70,7 @@ def rwkv():
 
 
 def stable_diffusion():
-    vae = keras_hub.src.models.vae.vae_backbone.VAEBackbone(*[[32] * 4, [1] * 4] * 2, "mode")
+    vae = VAEBackbone(*[[32] * 4, [1] * 4] * 2, "mode")
     texts = (
         models.CLIPTextEncoder(20, 8, 8, 2, 2, 8, "gelu", -2, name=n) for n in ("clip_l", "clip_g")
     )

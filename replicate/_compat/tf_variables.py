@@ -78,8 +78,8 @@ def written_by(op: tf.Operation) -> list[tf.Tensor]:
     return list(get_read_write_resource_inputs(op)[1])
 
 
-def is_written(placeholder: tf.Tensor) -> bool:
-    return any(placeholder is each for op in placeholder.consumers() for each in written_by(op))
+def writers(handle: tf.Tensor) -> list[tf.Operation]:
+    return [op for op in handle.consumers() if any(own is handle for own in written_by(op))]
 
 
 def variable_dtype(handle: tf.Tensor) -> tf.DType | None:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from replicate._compat import keras_graphs, keras_variables
+from replicate._compat import keras_graphs, keras_variables, tf_variables
 from replicate.frontend import out_of_memory, paper, routing, staged_generation
 from replicate.ir.layout import Layout
 from replicate.parameters import owners, xla_support
@@ -123,7 +123,8 @@ class Generator:
         seeds = self._template.sampler.variables
         if number not in self._seed_copies:
             with tf.init_scope(), tf.device(self._engine.layout.host):
-                self._seed_copies[number] = list(map(keras_variables.copy_of, seeds))
+                copies = map(keras_variables.copy_of, seeds)
+                self._seed_copies[number] = list(map(tf_variables.mark_as_scratch, copies))
         pairs = list(zip(seeds, self._seed_copies[number], strict=True))
         for seed, copy in pairs:
             copy.assign(noise.on_stream(tf.convert_to_tensor(seed), number))

@@ -61,7 +61,7 @@ def written_in(graph: tf.Graph) -> list[Resource]:
     """Return the variables and tables that a finished graph may write."""
     found = []
     for captured, inner in tf_variables.state_in(graph):
-        if tf_variables.is_written(inner) and (handle := _eager(captured)) is not None:
+        if tf_variables.writers(inner) and (handle := _eager(captured)) is not None:
             dtypes = _dtypes_of_table(inner) or (tf_variables.variable_dtype(handle),)
             found += [Resource(handle, dtypes)] if all(dtypes) else []
     return found

@@ -38,12 +38,7 @@ def note(plan: Plan, emitted: Mapping[Action, range]) -> None:
 
 def _guard(graph: tf.Graph, effects: Collection[tf.Operation] | None) -> None:
     known = _planned.pop(graph)
-    writers = {
-        op
-        for _, handle in tf_variables.state_in(graph)
-        for op in handle.consumers()
-        if tf_variables.written_by(op)
-    }
+    writers = {op for _, own in tf_variables.state_in(graph) for op in tf_variables.writers(own)}
     if effects is None or not writers:
         return
     live, gate = streams.live_ops(graph, effects), _Gate()

@@ -206,7 +206,7 @@ class WeightCache:
     def _settle(self, graph: tf.Graph, effects: Collection[tf.Operation] | None) -> None:
         """Let a finished graph read the copies of what it never writes. It sends the others."""
         users, state = self._user(), tf_variables.state_in(graph)
-        written = {id(handle) for handle, inner in state if tf_variables.is_written(inner)}
+        written = {id(handle) for handle, inner in state if tf_variables.writers(inner)}
         # Python code may assign anything, unseen.
         is_known = effects is not None and ops.PYTHON.isdisjoint(tf_functions.op_types_in(graph))
         for copies, weights, landings in self._unsettled.pop(graph):

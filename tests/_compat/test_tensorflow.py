@@ -52,8 +52,8 @@ def test_a_graph_tells_which_variables_it_writes():
 
     state = tf_variables.state_in(tf.function(step).get_concrete_function().graph)
     assert [id(handle) for handle, _ in state] == [id(v.handle) for v in (read, written, inner)]
-    assert [tf_variables.is_written(own) for _, own in state] == [False, True, True]
-    assert not any(map(tf_variables.written_by, state[0][1].consumers()[:1]))
+    assert [len(tf_variables.writers(own)) for _, own in state] == [0, 1, 1]
+    assert tf_variables.written_by(tf_variables.writers(state[1][1])[0])[0] is state[1][1]
     assert tf_variables.variable_dtype(read.handle) == tf.float32
     assert tf_variables.variable_dtype(table.resource_handle) is None
 

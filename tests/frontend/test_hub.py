@@ -112,7 +112,7 @@ def test_rwkv_generates_as_on_one_device():
 def test_a_model_that_made_images_before_it_was_wrapped_makes_the_same():
     def images(model):
         ids = {name: ints(20, 5, rows=2) for name in ("clip_l", "clip_g")}
-        return model.generate({"prompts": [ids], "negative_prompts": [ids]}, 2, seed=1)
+        return model.generate({"prompts": ids, "negative_prompts": ids}, 2, seed=1)
 
     model = stable_diffusion()
     assert_close(images(model), images(parallelize(model, 2)), 1)
