@@ -28,10 +28,11 @@ OUTSIDE_CALLS = frozenset(
     __deepcopy__ __del__ __delattr__ __getstate__ __init__ __init_subclass__ __new__ __reduce__
     __repr__ __setattr__ __setstate__ __str__ build build_from_config compile compile_from_config
     compute_metrics compute_output_shape compute_output_spec evaluate export fit from_config
-    get_build_config get_compile_config get_config load_assets load_own_variables load_weights
-    make_predict_function make_test_function make_train_function metrics predict predict_on_batch
-    predict_step quantize reset_metrics reset_state reset_states save save_assets
-    save_own_variables save_weights summary test_on_batch test_step train_on_batch train_step
+    get_build_config get_compile_config get_config load_assets load_lora_weights load_own_variables
+    load_weights make_predict_function make_test_function make_train_function metrics predict
+    predict_on_batch predict_step quantize reset_metrics reset_state reset_states save save_assets
+    save_lora_weights save_own_variables save_to_preset save_weights summary test_on_batch test_step
+    train_on_batch train_step
     """.split()
 )
 _STOCK_PACKAGES = "builtins", "keras", "keras_hub", "replicate", "tensorflow"

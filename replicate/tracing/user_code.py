@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from replicate._compat import keras_calls, keras_graphs, keras_training
 from replicate.parameters import layer_traits
-from replicate.parameters.optimizer_state import optimizers_of
+from replicate.parameters.optimizer_state import optimizers_in, optimizers_of
 from replicate.tracing import bytecode
 from replicate.tracing.leftovers import Leftovers
 from replicate.util.overrides import without_overrides
@@ -152,7 +152,8 @@ class UserCode:
             self.may_need_retracing |= package != "contextlib"
         elif package not in _LIBRARIES or code.__name__ in _WRITING_FUNCTIONS:
             self._note(f"calls `{code.__name__}`")
-        self.may_need_retracing |= package != "builtins" and code.__name__ in _NESTING_FUNCTIONS
+        name = code.__name__.removesuffix("_v2").removesuffix("_for_tf")  # as TensorFlow exports it
+        self.may_need_retracing |= package != "builtins" and name in _NESTING_FUNCTIONS
         self._has_data |= code in (vars, globals)
 
     def _visit_object(self, thing: Any) -> None:
@@ -270,7 +271,10 @@ class UserCode:
 
 def of_training(model: keras.Model) -> UserCode:
     """Return all the code that a training step of the model may run."""
-    more = [*keras_training.scoring_code(model), *optimizers_of(model)]
+    optimizers = [own for outer in optimizers_of(model) for own in optimizers_in(outer)]
+    schedules = (held for own in optimizers for held in vars(own).values() if callable(held))
+    of_weights = (code for w in model.weights for code in (w.constraint, w.regularizer))
+    more = [*keras_training.scoring_code(model), *optimizers, *schedules, *of_weights]
     entries = "apply", "apply_gradients", "compute_metrics", "result", "train_step", "update_step"
     return UserCode(model, model, *more, entries=entries)
 

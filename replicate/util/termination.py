@@ -31,6 +31,11 @@ class _Listener:
         with self._lock:
             return bool(self._file and os.fstat(self._file.fileno()).st_size)
 
+    def forget(self) -> None:
+        with self._lock:
+            if self._file:
+                self._file.truncate(0)
+
     def _stop(self) -> None:
         if self._file:
             faulthandler.unregister(signal.SIGTERM)
@@ -67,6 +72,8 @@ def yield_to_own_handler() -> None:
     """Forget the signal if the program has answered it in its own way."""
     if _pending == [None]:
         _pending.clear()
+    if callable(signal.getsignal(signal.SIGTERM)):
+        _listener.forget()
 
 
 def ending() -> BaseException:

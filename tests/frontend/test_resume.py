@@ -1,10 +1,13 @@
 """After a SIGTERM, the same program goes on from the next step, to the unbroken run's result."""
 
+import concurrent.futures
 import functools
 import gc
 import json
 import multiprocessing
+import os
 import signal
+import threading
 import time
 import uuid
 
@@ -311,6 +314,18 @@ def test_a_programs_own_handler_may_end_the_fit_its_own_way(handle, tmp_path):
     handle(own := lambda *_: setattr(model, "stop_training", True))
     assert len(run(model, tmp_path, Terminate("on_train_batch_end", 2))[0]["loss"]) == 1
     assert signal.getsignal(signal.SIGTERM) is own
+
+
+def test_a_programs_own_handler_may_end_a_fit_in_another_thread_too(handle, tmp_path):
+    def terminate(batch, logs):
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert handled.wait(20)
+
+    model, handled = fresh(), threading.Event()
+    handle(lambda *_: (setattr(model, "stop_training", True), handled.set()))
+    stop = callbacks.LambdaCallback(on_train_batch_end=terminate)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        assert len(threads.submit(run, model, tmp_path, stop).result()[0]["loss"]) == 1
 
 
 def test_what_a_programs_own_handler_raises_waits_for_the_backup(handle, tmp_path):

@@ -62,6 +62,18 @@ def test_a_check_in_the_loss(kind, loss, options, jit_compile):
     assert np.isfinite(model.train_on_batch(X, Y))
 
 
+def test_a_check_in_the_first_layers_gradient_holds_back_the_last_layers_update():
+    def checked(x):
+        return tf.custom_gradient(
+            lambda x: (x + 0, lambda dy: tf.debugging.check_numerics(dy, ""))
+        )(x)
+
+    model = parallelize(stack((8,), layers.Dense(8), layers.Lambda(checked, (8,)), deep()))
+    model.compile("adam", "mse", jit_compile=False)
+    model.train_on_batch(X, Y)
+    assert_refuses(model, X, BAD, 10)
+
+
 def test_an_id_that_is_out_of_range_leaves_every_table_alone():
     inputs = [keras.Input((4,), dtype="int32") for _ in range(2)]
     rows = layers.Add()([layers.Embedding(2000, 8)(ids) for ids in inputs])

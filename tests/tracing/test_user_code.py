@@ -99,6 +99,47 @@ def test_code_with_a_side_effect(function):
     assert UserCode(None, function).effect
 
 
+NESTING = "case cond custom_gradient foldl function gradients map_fn scan switch_case while_loop"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [getattr(tf, name) for name in NESTING.split()]
+    + [tf.GradientTape, tf.recompute_grad, tf.vectorized_map, ops.cond, ops.fori_loop, ops.map],
+)
+def test_code_that_one_trace_may_not_be_enough_for(function):
+    assert UserCode(None, lambda x: function(x)).may_need_retracing
+    assert not UserCode(None, lambda x: tf.tanh(x)).may_need_retracing
+
+
+@pytest.mark.parametrize("where", ["constraint", "schedule", "loss"])
+def test_auto_repeats_no_side_effect_of_the_update_or_the_loss(where):
+    def program(wrap):
+        seen = []
+
+        def noted(value):
+            seen.append(1)
+            return value
+
+        class Schedule(keras.optimizers.schedules.LearningRateSchedule):
+            def __call__(self, step):
+                return noted(0.1)
+
+        model = wrap(
+            net(layers.Dense(6, kernel_constraint=noted if where == "constraint" else None))
+        )
+        loss = (lambda y, predicted: noted((y - predicted) ** 2)) if where == "loss" else "mse"
+        model.compile(
+            keras.optimizers.SGD(Schedule() if where == "schedule" else 0.1),
+            loss,
+            jit_compile=False,
+        )
+        model.fit(X[:16], Y[:16, :2], 8, shuffle=False, verbose=0)
+        return len(seen), model.get_weights()
+
+    assert_acts_alike(program, weights_device="auto")
+
+
 def test_it_makes_no_difference_where_code_is_installed(tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "installed.py").write_text(
