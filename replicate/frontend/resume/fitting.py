@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
-import secrets
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,11 +11,12 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, keras_loops
-from replicate.frontend import loops, short_batches
+from replicate.frontend import loops
 from replicate.frontend.dry_run import dry_run
 from replicate.frontend.resume import progress
 from replicate.frontend.resume.backup import Backup
 from replicate.frontend.resume.progress import METRICS, UNLISTED, Arrays, Progress
+from replicate.frontend.resume.replay import Replay, digest_of
 from replicate.frontend.steps import is_stock_method
 from replicate.parameters.optimizer_state import optimizers_of
 from replicate.runtime import lookahead
@@ -142,7 +141,7 @@ class _Fit:
         saved = self.process_group.from_chief(saved)
         self._resumed = resumed = Progress.from_bytes(saved) if saved else None
         setattr(self.model, keras_loops.RESUME_EPOCH, resumed.epoch if resumed else None)
-        self._keep_the_shuffle(self.epochs, resumed)
+        self.now.seed = self._replay().keep_the_shuffle(resumed.seed if resumed else None)
         if resumed:
             self._check_batching(resumed)
             self.now.epoch = resumed.epoch
@@ -155,16 +154,11 @@ class _Fit:
                     )
             if resumed.epoch < (self._call.get("epochs") or resumed.epoch + 1):
                 earlier = range(self._call.get("initial_epoch") or 0, resumed.epoch)
-                self._pass_over_epochs(self.epochs, len(earlier))
+                self._replay().pass_over_epochs(len(earlier))
 
-    def _keep_the_shuffle(self, epochs: keras_loops.Epochs, resumed: Progress | None) -> None:
-        """Give Keras's own shuffle a seed if it has none, so that a later run has its order."""
-        seed = resumed.seed if resumed and resumed.seed is not None else secrets.randbits(30)
-        is_offered = epochs.is_unseeded and not self.process_group.index
-        seed = self.process_group.largest("the start of a call", seed if is_offered else -1)
-        if seed >= 0:
-            self.now.seed = seed
-            epochs.shuffle_by(itertools.count(seed))
+    def _replay(self) -> Replay:
+        assert self.epochs
+        return Replay(self.epochs, self.process_group, self.model.steps_per_execution)
 
     def _check_batching(self, resumed: Progress) -> None:
         for name, was in resumed.batching.items():
@@ -177,33 +171,6 @@ class _Fit:
                 )
                 resumed.batch = 0
                 resumed.arrays.pop(METRICS, None)
-
-    def _pass_over_epochs(self, epochs: keras_loops.Epochs, count: int) -> None:
-        """Read past the data of the epochs that were done before.
-
-        A seeded shuffle counts the epochs that are begun, so one batch of each will do.
-
-        But a stream goes on where the last epoch ended, and an unknown length has to be found.
-        """
-        end = math.inf
-        for epoch in range(count):
-            reads_all = epochs.is_stream or (epochs.steps is None and not epoch)
-            with epochs.ending_with_the_data():
-                for first, *_, batches in epochs.as_keras_does():
-                    reads = reads_all or not first
-                    if not (self._pass_over(batches)[1] if reads else first < end):
-                        end = first
-                        raise StopIteration
-
-    def _pass_over(self, batches: Iterator[Nest]) -> tuple[list[Nest], bool]:
-        """Read one step's batches, and tell whether any process has found some."""
-        taken = list(itertools.islice(batches, self.model.steps_per_execution))
-        for batch in taken:
-            short_batches.note(batch)
-        found = self.process_group.anywhere("a step that was done before", bool(taken))
-        if self.process_group.stopping:  # the backup is still the latest
-            raise termination.ending()
-        return taken, found
 
     def _reenter(self, resumed: Progress) -> None:
         """Undo what Keras did in beginning the epoch again, such as a change of learning rate."""
@@ -222,43 +189,26 @@ class _Fit:
         resumed, self._resumed, self.now.batch = self._resumed, None, 0
         if resumed and resumed.batch is not None and resumed.epoch == self.now.epoch:
             self._reenter(resumed)
-        done, self.now.digests = self.now.batch, []
+        done, replay, digests = self.now.batch, self._replay(), list[int]()
+        self.now.digests = digests
+
+        def note(batch: Nest) -> None:
+            digests.extend([digest_of(batch)] if self._backups else [])
+
         for *numbers, batches in self.epochs.as_keras_does():
             first, spec = numbers[0], getattr(batches, "element_spec", None)
-            taken: list[Nest] = []
-            if resumed and first < done:
-                taken, found = self._pass_over(batches)
-                if found and self._were_done(resumed, taken):
+            taken = replay.take(batches) if first < done else None
+            if resumed and taken is not None:
+                if replay.were_done(resumed, len(digests), own := list(map(digest_of, taken))):
+                    digests += own
                     continue
+                self.model.reset_metrics()
                 done = self.now.batch = first
             self.stop_if_asked()
             self.step_end = first + self.model.steps_per_execution
             if taken or is_stock_method(self._engine.template, "make_train_function"):
-                batches = lookahead.Watched(itertools.chain(taken, batches), spec, self._note)
+                batches = lookahead.Watched(itertools.chain(taken or [], batches), spec, note)
             yield *numbers, batches
-
-    def _note(self, batch: Nest) -> None:
-        if self._backups and self.now.digests is not None:
-            self.now.digests.append(progress.digest_of(batch))
-
-    def _were_done(self, resumed: Progress, batches: list[Nest]) -> bool:
-        """Tell whether these batches, which come next, are those that the earlier run had here."""
-        assert self.epochs and self.now.digests is not None
-        seen, digests = len(self.now.digests), list(map(progress.digest_of, batches))
-        is_whole = (resumed.batch or 0) >= (self.epochs.steps or math.inf)
-        differ = resumed.digests is not None and digests != resumed.digests[seen:][: len(digests)]
-        differ &= not is_whole and not self.process_group.index
-        if not self.process_group.anywhere("a step that was done before", differ):
-            self.now.digests += digests
-            return True
-        warn(
-            f"The backup was made {resumed.batch} batches into epoch {resumed.epoch + 1}, but from "
-            f"batch {seen + 1} on the data is not known to be the same. The epoch goes on from "
-            "there, so that no sample is left out, and some are seen twice. For an exact "
-            "resumption, give any shuffle and augmentation a seed."
-        )
-        self.model.reset_metrics()
-        return False
 
     # Stopping
 

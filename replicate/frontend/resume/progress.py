@@ -5,7 +5,6 @@ import dataclasses
 import io
 import itertools
 import json
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +18,9 @@ from replicate.frontend import step_state
 from replicate.frontend.step_state import Resource
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of, state_of
-from replicate.tracing.tensors import Nest, tensors_in
 
 _WATCHERS = callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.ReduceLROnPlateau
 _WATCHED = "best", "best_epoch", "cooldown_counter", "stopped_epoch", "wait"
-_SAMPLED = 2**15  # A digest reads about so many numbers of each tensor.
 
 METRICS, UNLISTED = "metrics", "other variables and tables"
 Arrays = dict[str, list[np.ndarray]]
@@ -61,18 +58,6 @@ class Progress:
         counts = fields.pop("arrays").items()
         arrays = {name: [stored[f"{name} {i}"] for i in range(count)] for name, count in counts}
         return cls(**fields, arrays=arrays)
-
-
-def digest_of(batch: Nest) -> int:
-    """Return a checksum by which a batch is known again. It samples large tensors."""
-    total = 0
-    for tensor in tensors_in(batch):
-        with tf.device(tensor.device):
-            flat = tf.reshape(tensor, [-1])
-            sample = flat[:: (flat.shape[0] // _SAMPLED) | 1].numpy()
-        data = b"\0".join(sample) if sample.dtype == object else sample.tobytes()
-        total = zlib.crc32(data, total)
-    return total
 
 
 def _unsaved(model: keras.Model) -> dict[str, list[keras.Variable]]:
