@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 import time
 
 import pytest
@@ -11,6 +12,11 @@ os.environ.setdefault("FAKEGPU_COUNT", "8")
 # Tests compile many small programs for the CPU, and run each a few times.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 KIND = fakegpu.choose()
+# The tests in `cuda` need null CUDA, which computes nothing, and so suits no others.
+collect_ignore = [] if KIND == "null" else ["cuda"]
+if "REPLICATE_CACHE_DIR" not in os.environ:
+    CACHE = tempfile.TemporaryDirectory()
+    os.environ["REPLICATE_CACHE_DIR"] = CACHE.name
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import keras  # noqa: E402  (TensorFlow finds its devices as it loads)

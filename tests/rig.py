@@ -1,6 +1,6 @@
 """The devices that tests run on, and ways to watch what ran where.
 
-Eight GPUs, with the weights on `CPU:0`: emulated ones, or two real ones in four parts each.
+Eight GPUs, with the weights on `CPU:0`: emulated ones, or one or two real ones in parts.
 Failing those the CPU is split, and the host is its last part: the default device is then a
 replica, as on a GPU machine, so unplaced work shows.
 """
@@ -27,9 +27,9 @@ from tests import fakegpu
 
 ROOT = Path(__file__).parent.parent
 GPUS = tf.config.list_physical_devices("GPU")
-KIND = os.environ.get(fakegpu.CHOICE, "real") if len(GPUS) > 1 else "logical"
+KIND = os.environ.get(fakegpu.CHOICE, "real") if GPUS else "logical"
 ON_GPUS = KIND != "logical"
-ORDER = (0, 4, 1, 5, 2, 6, 3, 7) if KIND == "real" else range(8)
+ORDER = (0, 4, 1, 5, 2, 6, 3, 7) if KIND == "real" and len(GPUS) > 1 else range(8)
 DEVICES = [f"{'GPU' if ON_GPUS else 'CPU'}:{i}" for i in ORDER]
 HOST = "CPU:0" if ON_GPUS else "CPU:8"
 VERSIONS = (
@@ -48,7 +48,7 @@ def make_devices():
     if KIND == "real":
         tf.config.set_visible_devices(GPUS[:2], "GPU")
         for gpu in GPUS[:2]:
-            parts = [tf.config.LogicalDeviceConfiguration(memory_limit=1024)] * 4
+            parts = [tf.config.LogicalDeviceConfiguration(memory_limit=1024)] * (8 // len(GPUS[:2]))
             tf.config.set_logical_device_configuration(gpu, parts)
     elif KIND == "logical":
         tf.config.set_visible_devices([], "GPU")

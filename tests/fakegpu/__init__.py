@@ -20,6 +20,7 @@ PLUGIN = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 KINDS = {
     "real": "real GPUs",
     "emulated": "emulated GPUs (no hardware: the CPU does the arithmetic)",
+    "null": "null CUDA (no hardware, and no arithmetic)",
     "logical": "logical CPU devices",
 }
 
@@ -29,7 +30,7 @@ def choose():
     kind = os.environ.get(CHOICE)
     if kind not in (None, *KINDS):
         raise ValueError(f"Expected {CHOICE} to be one of {list(KINDS)}. Received: {kind!r}")
-    if kind is None and shutil.which("nvidia-smi") and _gpus_seen() >= 2:
+    if kind is None and shutil.which("nvidia-smi") and _gpus_seen():
         kind = "real"
     if kind in (None, "emulated"):
         try:
