@@ -8,21 +8,25 @@ import importlib.metadata
 import itertools
 import os
 import platform
+import re
+import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from replicate._compat import tf_devices, tf_transfers
+from replicate._compat import tf_devices, tf_functions, tf_transfers
 from replicate.frontend.trials import quickest
-from replicate.runtime import links
+from replicate.runtime import links, streams
 from replicate.runtime.process_group import ProcessGroup
 from replicate.runtime.update import OptimizerApply
 from replicate.util import devices, units
 
 HOST = "CPU:0"
 _COPY_BYTES = 2**26
+_PAUSE = 5e-4  # seconds
 _SIDE = 1024  # of the matrices that are multiplied and updated
 
 
@@ -38,22 +42,37 @@ def print_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def describe(gpus: list[str]) -> bool:
-    build = tf.sysconfig.get_build_info()
     print(f"- keras-replicate {importlib.metadata.version('keras-replicate')}")
     print(f"- Keras {keras.__version__}, with the {keras.config.backend()} backend")
-    print(f"- TensorFlow {tf.__version__}, built for CUDA {build.get('cuda_version', 'none')}")
+    print(f"- TensorFlow {tf.__version__}, {_cuda_build()}")
     print(f"- Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} cores\n")
     devices.check_backend()
     if not gpus:
         print("TensorFlow sees no GPU. Install the `cuda` extra, and check the driver.")
         return False
-    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    details = (
+        tf.config.experimental.get_device_details(card)
+        for card in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(card) or [card]
+    )
     rows = (
         [gpu, own.get("device_name", "no name"), units.size(tf_devices.memory_limits()[gpu])]
         for gpu, own in zip(gpus, details, strict=True)
     )
     print_table(["Device", "Model", "Memory that TensorFlow may use"], rows)
     return True
+
+
+def _cuda_build() -> str:
+    """Read the versions from TensorFlow's headers, as `get_build_info` may leave them out."""
+    header = Path(tf.sysconfig.get_include(), "third_party/gpus/cuda/cuda_config.h")
+    if not tf.test.is_built_with_cuda() or not header.exists():
+        return f"built {'with' if tf.test.is_built_with_cuda() else 'without'} CUDA"
+    found = dict(re.findall(r'#define TF_(\w+) "?([^"\n]*)', header.read_text()))
+    return (
+        f"built for CUDA {found.get('CUDA_VERSION')} and cuDNN {found.get('CUDNN_VERSION')}, "
+        f"and for compute capabilities {found.get('CUDA_COMPUTE_CAPABILITIES')}"
+    )
 
 
 def _numbers(gpus: Iterable[str]) -> np.ndarray:
@@ -125,15 +144,28 @@ def _step(gpu: str, target: str | None, products: int) -> Callable[..., object]:
         issued, results = [], []
         if target:
             key = f"check_{products}_{target}", devices.full_name(gpu), devices.full_name(target)
-            with tf.device(gpu):
-                issued = [tf_transfers.send(load, *key, pins=False)]
             with tf.device(target):
-                results = [tf_transfers.receive(load.dtype, *key, pins=target == HOST)[0]]
+                received = tf_transfers.receive(load.dtype, *key, pins=target == HOST)
+                results = [tf.size(received)]  # Its memory is pinned only if an op reads it.
+            # Or TensorFlow would have the send wait for the receive, which is written first.
+            tf_functions.run_unordered(received.op)
+            # A send issues its copy only once the receive is posted. In a step that is long before.
+            started = streams.token(gpu, [])
+            with tf.device(HOST):
+                pause = tf.numpy_function(_let_the_receive_be_posted, [started], tf.int32)
+            with tf.device(gpu), tf.control_dependencies([streams.kept(pause)]):
+                issued = [tf_transfers.send(load, *key, pins=False)]
+            tf_functions.run_unordered(issued[0])
         with tf.device(gpu), tf.control_dependencies(issued):
             product = functools.reduce(tf.matmul, [matrix] * products, tf.identity(matrix))
             return [*results, product[0, 0]]
 
-    return step
+    return step.get_concrete_function(tf.TensorSpec((_SIDE, _SIDE)), tf.TensorSpec(None))
+
+
+def _let_the_receive_be_posted(token: np.ndarray) -> np.ndarray:
+    time.sleep(_PAUSE)
+    return token
 
 
 def time_overlap(gpus: list[str]) -> bool:
@@ -143,7 +175,9 @@ def time_overlap(gpus: list[str]) -> bool:
 
     def row(target: str) -> list[str]:
         def seconds(to: str | None, products: int) -> float:
-            return seconds_of(functools.partial(_step(gpu, to, products), *given))
+            return seconds_of(functools.partial(_step(gpu, to, products), *given)) - _PAUSE * bool(
+                to
+            )
 
         copy = seconds(target, 0)
         products = min(max(round(copy / each), 1), 200)
