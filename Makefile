@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := -m pytest -n 2 --dist loadgroup
+# Null CUDA stands in for libraries that only Linux has.
+ON_NULL_CUDA := $(if $(filter Linux,$(shell uname)),$(BIN)/python -m tests.nullcuda,true) \
+	$(PYTEST) tests/cuda
 
 .PHONY: demo test test-all test-oldest test-hub docs lint benchmark gpu-report
 
@@ -12,9 +15,11 @@ test: $(INSTALLED)
 	EXAMPLES=20 $(BIN)/python -m pytest -q --noconftest -p tests.plan.without_tensorflow \
 		tests/ir tests/plan
 	$(BIN)/python $(PYTEST) @tests/quick.txt
+	$(ON_NULL_CUDA) -m "not slow"
 
 test-all: $(INSTALLED)
 	$(BIN)/python $(PYTEST)
+	$(ON_NULL_CUDA)
 
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build

@@ -13,6 +13,8 @@ from replicate.parameters import wide_layers
 from replicate.runtime import (
     batch_run,
     calls,
+    compile_cache,
+    cuda,
     planner,
     precompile,
     prefetch,
@@ -73,7 +75,9 @@ def spy_on_shortcuts(monkeypatch):
     spy(Shortcut.TABLE_UPDATE, table_update.TwoPartUpdate, "__init__", lambda args, _: args[2])
     spy(Shortcut.LOOP_OPTIMIZER, model_module, "take_over_optimizers")
     spy(Shortcut.FUSION, planner, "fused")
-    spy(Shortcut.PRECOMPILE, precompile, "compile_side_by_side")
+    spy(Shortcut.PRECOMPILE, precompile, "compile_ahead")
+    spy(Shortcut.COMPILE_CACHE, compile_cache, "open_for")
+    spy(Shortcut.DIRECT_LAUNCH, cuda, "launching_directly")
     spy(Shortcut.SHORT_BATCH, step_function.StepFunction, "_unoptimised")
     spy(Shortcut.PLAN_CACHE, calls, "_capture", lambda args, _: args[0].planners)
     spy(Shortcut.RETRACE, tracer, "Comparison")

@@ -57,6 +57,11 @@ def new_store(dtype: str) -> tf.Variable:
     return mark_as_scratch(store)
 
 
+def new_handle(value: tf.Tensor) -> tf.Tensor:
+    """Make a variable that lives as long as its handle does."""
+    return ResourceVariable(value, trainable=False).handle
+
+
 def initialized_by(initial_value: object) -> tuple[keras.Variable | None, Any]:
     """Return the weight and its initializer, if Keras passed this value to `tf.Variable`."""
     if getattr(initial_value, "__qualname__", "") != _KERAS_DRAW:

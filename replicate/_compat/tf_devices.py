@@ -1,10 +1,11 @@
-"""Ask TensorFlow how much memory its devices have."""
+"""Ask TensorFlow how much memory its devices have, and how they are set up."""
 
 import functools
 
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session as session
 from tensorflow.python.eager import context
+from tensorflow.python.framework import config
 
 from replicate.util.devices import short_name
 
@@ -24,3 +25,8 @@ def memory_limits() -> dict[str, int]:
         }
     finally:
         session.TF_DeleteDeviceList(listed)
+
+
+def is_determined() -> bool:
+    """Tell whether op determinism has been turned on."""
+    return config.is_op_determinism_enabled()

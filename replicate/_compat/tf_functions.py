@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
 
+from replicate._compat import tf_graphs
 from replicate._compat.tf_gradients import set_gradient
+from replicate._compat.tf_isolation import isolated
 from replicate._compat.tf_tapes import is_transposing_a_function
 
 
@@ -32,6 +35,7 @@ class _PartOfGraph:
 
 
 _serials = itertools.count()
+_OWN_COMPILED = "compiled_call"  # the name of each graph that `call_compiled` traces
 
 
 def function_of(
@@ -43,8 +47,13 @@ def function_of(
     compiled: bool,
     inlined: bool,
     label: str = "",
+    constants: Sequence[tuple[int, int]] = (),
 ) -> Callable[..., Sequence[tf.Tensor]]:
-    """Make a function of those ops of the graph, with no second trace. Errors show the `label`."""
+    """Make a function of those ops of the graph, with no second trace.
+
+    Errors show the `label`. `constants` has the positions of int32 inputs that are known, with
+    their values. Only a function that is neither compiled nor inlined takes those.
+    """
     names = {op.name for op in operations}
     neighbours = {f"loc:@{name}".encode() for name in (*names, *(t.op.name for t in inputs))}
     for op in operations:
@@ -63,22 +72,52 @@ def function_of(
         [], return_annotation=trace_type.from_value(specs)
     )
     function = atomic_function.from_func_graph(f"subgraph_{next(_serials)}", part, attributes, kind)
-    if label or not (inlined or compiled):
+    follows_a_call = any(tensor.op.type.endswith("PartitionedCall") for tensor in inputs)
+    if label or follows_a_call or not (inlined or compiled):
         definition = function.definition
-        # Or Grappler would make a copy of the function for each call, and optimise each again.
-        definition.attr["_nospecialize"].b = True
+        for argument in definition.arg_attr.values():  # It has the attributes of its tensor's op.
+            argument.attr.pop("_XlaMustCompile", None)
+        if label or not (inlined or compiled):
+            # Or Grappler would make a copy of the function for each call, and optimise each again.
+            definition.attr["_nospecialize"].b = True
+        if not (inlined or compiled):
+            _tell_grappler(definition, inputs, constants)
         for node in definition.node_def if label else []:
             node.experimental_debug_info.original_node_names[:] = [f"{label}/{node.name}"]
         context.context().remove_function(function.name)
         context.context().add_function_def(definition)
 
+    stand_in = None if inlined or compiled else isolated(function)
+
     def call(*arguments: tf.Tensor) -> Sequence[tf.Tensor]:
-        results = function.call_flat(*arguments)
-        if results and tf.is_symbolic_tensor(results[0]):
+        if tf.executing_eagerly():
+            return function.call_flat(*arguments)
+        results = (stand_in() if stand_in and not tf_graphs.is_compiling() else function).call_flat(
+            *arguments
+        )
+        if results:
             set_gradient(results[0].op, _expect_no_gradient)
         return results
 
     return call
+
+
+def _tell_grappler(
+    definition: Any, inputs: list[tf.Tensor], constants: Sequence[tuple[int, int]]
+) -> None:
+    """Write the inputs' shapes and known values into a function, which Grappler sees alone."""
+    for position, tensor in enumerate(inputs):
+        if tensor.dtype not in (tf.resource, tf.variant):
+            shapes = definition.arg_attr[position].attr["_output_shapes"].list.shape
+            del shapes[:]
+            shapes.append(tensor.shape.as_proto())
+    for position, value in constants:
+        name = definition.signature.input_arg[position].name
+        for node in definition.node_def:
+            node.input[:] = [f"{name}/known:output:0" if n == name else n for n in node.input]
+        known = definition.node_def.add(name=f"{name}/known", op="Const")
+        known.attr["dtype"].type = tf.int32.as_datatype_enum
+        known.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.int32))
 
 
 def _expect_no_gradient(op: tf.Operation, *seeds: Any) -> list[None]:
@@ -100,6 +139,61 @@ def _expect_no_gradient(op: tf.Operation, *seeds: Any) -> list[None]:
                 if not getattr(check.graph, "experimental_acd_manager", None):  # or that keeps it
                     check.graph.control_outputs.append(check)
     return [None] * len(op.inputs)
+
+
+@contextlib.contextmanager
+def replacing_compiled_calls(
+    graph: tf.Graph, replace: Callable[[tf.Graph, list[tf.Tensor]], Sequence[tf.Tensor] | None]
+) -> Iterator[None]:
+    """Let `replace(body, arguments)` give the results of each call of a compiled function.
+
+    That holds in the graph, and in the loops, conditionals and functions that are traced within
+    it, unless they are compiled themselves. Where it returns None, the call is made.
+    """
+    watched: list[tf.Graph] = []
+
+    def watch(own: tf.Graph) -> None:
+        def create_op(kind: str, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            attributes = kwargs.get("attrs") or {}
+            if getattr(attributes.get("_XlaMustCompile"), "b", False) and "f" in attributes:
+                body = getattr(own._get_function(attributes["f"].func.name), "graph", None)
+                is_new = body and body.name != _OWN_COMPILED
+                if is_new and (results := replace(body, list(inputs))) is not None:
+                    return types.SimpleNamespace(outputs=list(results), _set_attr=lambda *_: None)
+            return type(own).create_op(own, kind, inputs, *args, **kwargs)
+
+        own.create_op = create_op
+        watched.append(own)
+
+    # TensorFlow tells its callbacks of no function's call, but they see every new graph.
+    def note(*_: Any, graph: tf.Graph | None, **__: Any) -> None:
+        is_new = isinstance(graph, func_graph.FuncGraph) and graph not in watched
+        if is_new and not tf_graphs.is_compiling():
+            watch(graph)
+
+    watch(graph)
+    try:
+        with tf_graphs.rewriting_ops(note):
+            yield
+    finally:
+        for own in watched:
+            del own.create_op
+
+
+def call_compiled(
+    computation: Callable[[Sequence[tf.Tensor]], Any], inputs: Sequence[tf.Tensor]
+) -> tuple[tf.Operation | None, Any]:
+    """Add a call of it under XLA, which no tape sees. Return that op, and the results."""
+
+    def compiled_call(*tensors: tf.Tensor) -> Any:
+        return computation(tensors)
+
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
+    function = tf.function(compiled_call, jit_compile=True, autograph=False)
+    concrete = function.get_concrete_function(*specs)
+    outputs = list(concrete.inference_fn.call_flat(*inputs))
+    results = concrete.function_type.pack_output(outputs)
+    return outputs[0].op if outputs else None, results
 
 
 def run_unordered(op: tf.Operation) -> None:

@@ -43,6 +43,11 @@ def set_gradient(op: tf.Operation, function: Callable[..., list[Any]]) -> None:
     op._gradient_function = function
 
 
+def is_overridden(op: tf.Operation) -> bool:
+    """Tell whether the op has another gradient than that of its type."""
+    return bool(gradient_override(op) or op._gradient_function)
+
+
 def has_custom_gradient(op: tf.Operation) -> bool:
     return bool(_custom_gradient(op))
 
@@ -55,6 +60,13 @@ def has_users_gradient(op: tf.Operation) -> bool:
     found = _custom_gradient(op)
     module = getattr(found.get("grad_fn"), "__module__", None) or ""
     return bool(found) and not module.startswith("tensorflow.")
+
+
+def replaces_gradient(op: tf.Operation) -> bool:
+    """Tell whether the op has a custom gradient, other than one of TensorFlow's activations."""
+    found = _custom_gradient(op)
+    module = getattr(found.get("grad_fn"), "__module__", None) or ""
+    return bool(found) and not module.startswith("tensorflow.python.ops.nn")
 
 
 def is_recomputation(op: tf.Operation) -> bool:

@@ -12,6 +12,7 @@ from tensorflow.python.ops import control_flow_v2_func_graphs as control_flow_gr
 from tensorflow.python.ops.handle_data_util import copy_handle_data, get_resource_handle_data
 
 CompositeTensor = tf.__internal__.CompositeTensor
+VARIABLE = "variable"
 GRADIENT_ATTRIBUTE = "_gradient_op_type"  # It names the gradient function that an op was given.
 
 
@@ -52,6 +53,21 @@ def handle_data(tensor: tf.Tensor) -> bytes:
     """Return the shape and type of what a variable's handle, or a tensor list, holds."""
     is_handle = tensor.dtype in (tf.resource, tf.variant)
     return get_resource_handle_data(tensor).SerializeToString() if is_handle else b""
+
+
+def spec_behind(handle: tf.Tensor) -> tf.TensorSpec:
+    """Return the shape and type of a handle's variable, in a spec that is named `VARIABLE`."""
+    known = get_resource_handle_data(handle).shape_and_type
+    shape, dtype = (known[0].shape, known[0].dtype) if known else (None, tf.resource)
+    return tf.TensorSpec(shape, dtype, VARIABLE)
+
+
+def release_capture(placeholder: tf.Tensor) -> None:
+    """Have the placeholder's graph let go of what it captured there, if no op reads that."""
+    graph = placeholder.graph
+    for outer, inner in list(graph.captures):
+        if inner is placeholder and not inner.consumers():
+            graph.function_captures.pop(id(outer))
 
 
 def set_device(op: tf.Operation, device: str) -> None:

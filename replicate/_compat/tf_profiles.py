@@ -21,7 +21,7 @@ def executed_nodes(step: Callable[[], object]) -> list[tf.compat.v1.NodeDef]:
 def _with_body(node: tf.compat.v1.NodeDef) -> Iterator[tf.compat.v1.NodeDef]:
     """Yield the node and, if it is a call that was not inlined, its body's nodes on its device."""
     yield node
-    pending = [node] if node.op.endswith("PartitionedCall") else []
+    pending = [node] if node.op.endswith(("PartitionedCall", "RemoteCall")) else []
     while pending:
         for attribute in pending.pop().attr.values():
             if attribute.func.name and context.context().has_function(attribute.func.name):

@@ -15,7 +15,7 @@ from replicate.ir.layout import is_gpu
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of, place_training_state
 from replicate.plan.omissions import Omit
-from replicate.runtime import calls, precompile, streams
+from replicate.runtime import calls, compile_cache, cuda, precompile, streams
 from replicate.runtime.batch_run import BatchRun
 from replicate.runtime.emitter import keep_running
 from replicate.runtime.engine import Engine
@@ -81,10 +81,19 @@ class Steps:
         """Note that Python runs that step by itself, so that the devices may cache its weights."""
         self._driven.drive = drive
         try:
-            with self._engine.weight_cache.running(drive.user):
+            with self._engine.weight_cache.running(drive.user), contextlib.ExitStack() as stack:
+                self._driven.stack = stack
                 yield
         finally:
             self._driven.drive = None
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Enter this around whatever may have XLA compile a step's programs."""
+        is_direct = self.jit_compile and self._engine.policy.uses(Shortcut.DIRECT_LAUNCH)
+        with cuda.launching_directly() if is_direct else contextlib.nullcontext():
+            yield
+        compile_cache.save()
 
     def workload(self, name: str, data: Nest) -> paper.Workload:
         """Describe a step on such a batch, for a plan on paper whose trace the step can reuse."""
@@ -204,8 +213,9 @@ class Steps:
             if waiting_runs:
                 count = len(self._engine.layout.devices)
                 waiting.begin(f"compiling the {WORDS[name]} step for {count} devices")
+                self._driven.stack.enter_context(self.compiling())
                 if self._engine.policy.uses(Shortcut.PRECOMPILE):
-                    precompile.compile_side_by_side(waiting_runs, count)
+                    precompile.compile_ahead(waiting_runs, count, compile_cache.is_shared())
             return nothing
 
         tf_functions.fed_at_each_call(before_run, tf.TensorSpec((), tf.int32))

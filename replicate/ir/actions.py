@@ -77,13 +77,15 @@ class Action:
     def label(self, micro_batches: int | None = None) -> str:
         """Name it in a word. "2F0.3" is stage 2's forward pass on slice 0, in section 3.
 
-        "B" is a backward pass, "FB" is both, and "*" stands for the whole batch. Section 0 is not
-        shown. Given the count of `micro_batches`, it numbers the micro-batch, and not the slice.
+        "B" is a backward pass, "FB" is both, "W" is a backward pass's part for the weights, and "*"
+        stands for the whole batch. Section 0 is not shown. Given the count of `micro_batches`, it
+        numbers the micro-batch, and not the slice.
         """
         work = self.work
         if isinstance(work, Subgraph):
             group, part = work.group, self.part
             way = "FB" if work.includes_backward else "B" if group.backward_of else "F"
+            way = "W" if group.for_weights else way
             rows = "*" if part is None else part % micro_batches if micro_batches else part
             stage = "" if group.site is Site.HOST else group.stage
             return f"{stage}{way}{rows}" + (f".{group.section}" if group.section else "")

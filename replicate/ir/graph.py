@@ -58,6 +58,7 @@ class Group:
     section: int = 0
     owner: str = ""  # in the host's place, for work on weights that live elsewhere
     backward_of: "Group | None" = None  # the group that this one is the backward pass of
+    for_weights: bool = False  # It has only the part of that pass which gives weights' gradients.
 
 
 SmallForm = tuple[tuple[int, ...], str]  # a shape and a type

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import dataclasses
+import functools
+import operator
 from collections.abc import Collection, Iterable, Sequence
 from typing import TypeAlias
 
@@ -16,6 +18,9 @@ from replicate.lowering.program import Program
 from replicate.sharding.strategies import WHOLE, on_slices
 from replicate.tracing import ops
 from replicate.tracing.tensors import tensors_in
+
+_MOST_TILED = 7  # axes
+_REARRANGE = frozenset({"Cast", "ExpandDims", "Identity", "Reshape", "Transpose"})
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Terms = dict[str, list[Gradient]]  # by the name of the tensor that they are the gradient of
@@ -38,14 +43,18 @@ def differentiate(
     outputs: Sequence[tf.Tensor],
     sources: Sequence[str],
     for_xla: Collection[Group],
+    splits: bool = False,
 ) -> Derivative:
-    """Add the gradient of the outputs by the sources. XLA will compile the groups in `for_xla`."""
+    """Add the gradient of the outputs by the sources. XLA will compile the groups in `for_xla`.
+
+    If it `splits`, each stage can send its inputs' gradients back before it computes its weights'.
+    """
     shapes = program.partitioner.shapes
     with program.trace.graph.as_default(), tf.device(None):
         seeds = [tf.compat.v1.placeholder(t.dtype, t.shape, "seed") for t in outputs]
         for seed, output in zip(seeds, outputs, strict=True):
             shapes[seed.name] = shapes.get(output.name)
-        backward = Backward(program, program.steps(outputs), sources)
+        backward = Backward(program, program.steps(outputs), sources, splits)
         return Derivative(seeds, backward.terms(zip(outputs, seeds, strict=True), for_xla))
 
 
@@ -65,12 +74,55 @@ def add_up(terms: Sequence[Gradient]) -> Gradient | None:
     )
 
 
+def _of_reduction(op: tf.Operation, seed: Gradient) -> tf.Tensor | None:
+    """Return a sum's or a mean's gradient, in the form that TensorFlow gives it for known shapes.
+
+    Its form for open ones works shapes out on the GPU, and keeps Grappler from changing a layout.
+    """
+    operand, axes = op.inputs[0], tf.get_static_value(op.inputs[1])
+    rank = operand.shape.rank
+    if axes is None or not rank or rank > _MOST_TILED or tf_gradients.is_overridden(op):
+        return None
+    axes, shape = sorted({int(axis) % rank for axis in axes.flat}), tf.shape(operand)
+    lengths = {a: shape[a] if operand.shape[a] is None else operand.shape[a] for a in axes}
+    seed = tf.convert_to_tensor(seed)
+    if op.type == "Mean":
+        seed /= tf.cast(functools.reduce(operator.mul, lengths.values(), 1), seed.dtype)
+    for axis in [] if op.get_attr("keep_dims") else axes:
+        seed = tf.expand_dims(seed, axis)
+    return tf.tile(seed, [lengths.get(axis, 1) for axis in range(rank)])
+
+
+def _products_of(weight: tf.Tensor, among: Collection[tf.Operation]) -> set[tf.Operation]:
+    """Return the products that read the weight, or none if its gradient has another source too."""
+    products, pending = set(), [weight]
+    while pending:
+        for op in pending.pop().consumers():
+            if op not in among or op.type == "Shape":
+                continue
+            if tf_gradients.is_overridden(op):
+                return set()
+            if op.type in _REARRANGE:
+                pending += op.outputs
+            elif op.type.startswith(ops.PRODUCTS) and len(op.outputs) == 1:
+                products.add(op)
+            else:
+                return set()
+    return products
+
+
 class Backward:
     """This builds one backward pass. Call its methods with the trace's graph as the default one."""
 
-    def __init__(self, program: Program, steps: Sequence[Step], sources: Collection[str]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        steps: Sequence[Step],
+        sources: Collection[str],
+        splits: bool = False,
+    ) -> None:
         self._program, self._steps, self._graph = program, steps, program.trace.graph
-        self._sources = sources
+        self._sources, self._splits = sources, splits
         self._reached = set(sources)
         self._passed: Terms = collections.defaultdict(list)  # of sources that the program computes
         for node in (node for step in steps for node in step.nodes):
@@ -122,7 +174,9 @@ class Backward:
                 terms[node.inputs[0].name].append(move(opposite, term) if opposite else term)
 
     def _go_back(self, subgraph: Subgraph, terms: Terms) -> None:
-        group = dataclasses.replace(subgraph.group, backward_of=subgraph.group)
+        group = dataclasses.replace(subgraph.group, backward_of=subgraph.group, for_weights=False)
+        late_group, late = dataclasses.replace(group, for_weights=True), self._late(subgraph)
+        products = set[tf.Operation]().union(*late.values())
         inner: Terms = collections.defaultdict(list)
         inner.update({value.name: terms.pop(value.name, []) for value in subgraph.outputs})
         for value in subgraph.inputs:
@@ -130,6 +184,8 @@ class Backward:
         for node in reversed(subgraph.nodes):
             op = self._graph.get_operation_by_name(node.name)
             seeds = [add_up(inner.pop(tensor.name, [])) for tensor in op.outputs]
+            if op in products and isinstance(seeds[0], tf.Tensor):  # Both groups read it.
+                seeds = [self._program.pin(seeds[0], group, op.outputs[0].name)]
             inputs = list(op.inputs)
             for tensor, seed in zip(op.outputs, seeds, strict=True):
                 if seed is not None and tensor.name in self._sources:
@@ -145,7 +201,22 @@ class Backward:
             if earlier and isinstance(term, tf.Tensor):
                 self._carried[value, earlier] = [self._program.pin(term, group, value.name)]
             elif term is not None:
-                terms[value.name].append(self._exported(term, value.name, value.sliced, group))
+                own = late_group if value in late else group
+                terms[value.name].append(self._exported(term, value.name, value.sliced, own))
+
+    def _late(self, subgraph: Subgraph) -> dict[Value, set[tf.Operation]]:
+        """Return the weights whose gradients can wait, each with the products that read it."""
+        group = subgraph.group
+        if not (self._splits and group.stage and group.site is Site.SLICES) or group.backward_of:
+            return {}
+        operations, found = set(self._program.operations(subgraph)), {}
+        for value in subgraph.inputs:
+            if value.parameter and value.name in self._reached:
+                products = _products_of(self._graph.get_tensor_by_name(value.name), operations)
+                if products and not self._earlier.get((value, subgraph)):
+                    found[value] = products
+                    self._program.split_backward.add(group)
+        return found
 
     def _whole(self, term: Gradient, source: tf.Tensor, group: Group) -> Gradient:
         """Return a term for a source that a subgraph computes, as the caller can take it."""
@@ -163,6 +234,8 @@ class Backward:
     def of_op(
         self, op: tf.Operation, seeds: list[Gradient | None], group: Group
     ) -> list[Gradient | None]:
+        if op.type in ("Mean", "Sum") and (spread := _of_reduction(op, seeds[0])) is not None:
+            return [spread, None]
         if op.type != "IdentityN" or not tf_gradients.has_custom_gradient(op):
             return tf_gradients.gradient_of(op, seeds)
         if tf_gradients.is_recomputation(op) and self._moves_inside(op):

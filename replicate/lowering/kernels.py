@@ -1,5 +1,6 @@
 """Make a subgraph into a TensorFlow function, which every slice and device shares."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 
@@ -27,7 +28,8 @@ def plain_function(
     """
     with tf.init_scope(), tf_graphs.new_graph("plain").as_default() as graph, tf.device(None):
         inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
-        outputs = build(inputs)
+        with tf_graphs.as_for_xla(graph) if compiled else contextlib.nullcontext():
+            outputs = build(inputs)
     operations = [op for op in graph.get_operations() if op.type != "Placeholder"]
     effects = list(filter(tf_graphs.is_stateful, operations))
     return tf_functions.function_of(graph, operations, inputs, outputs, effects, compiled, inlined)
@@ -72,12 +74,14 @@ class Functions:
         compiled: bool,
         inlined: bool,
         label: str = "",
+        constants: tuple[tuple[int, int], ...] = (),
     ) -> Function:
         arguments = self.graph, operations, inputs, outputs, effects, compiled, inlined, label
+        make = functools.partial(tf_functions.function_of, *arguments, constants)
         if inlined:
-            return tf_functions.function_of(*arguments)
-        key = structure(operations, inputs, outputs), len(effects), compiled, label
-        return self.cache.get(key, functools.partial(tf_functions.function_of, *arguments))
+            return make()
+        key = structure(operations, inputs, outputs), len(effects), compiled, label, constants
+        return self.cache.get(key, make)
 
 
 class Kernel:
@@ -111,14 +115,29 @@ class Kernel:
 
     def __call__(self, inputs: Sequence[tf.Tensor | None], label: str) -> list[tf.Tensor | None]:
         """Call the function. None stands for a value that only keeps ops in their order."""
-        function = self.function(label) if self._may_raise else self.function()
-        results = function(*(tensor for tensor in inputs if tensor is not None))
+        tensors = [tensor for tensor in inputs if tensor is not None]
+        if self.compiled:
+            function = self.function()
+        else:
+            function = self.function(label * self._may_raise, self._known_counts(tensors))
+        results = function(*tensors)
         if tf.is_symbolic_tensor(results[0]) and self._subgraph.group.site is Site.SLICES:
             tf_functions.run_unordered(results[0].op)
-        remaining = iter(placed(results) if self.inlined else results)
+        remaining = iter(results if self.compiled else placed(results))
         return [
             None if value.name[0] == "^" else next(remaining) for value in self._subgraph.outputs
         ]
+
+    def _known_counts(self, tensors: list[tf.Tensor]) -> tuple[tuple[int, int], ...]:
+        """Return the counts of rows that the graph knows, with their positions.
+
+        Without them, a function that is not inlined would work shapes out on the GPU, and wait.
+        """
+        if self.inlined or tf.executing_eagerly():
+            return ()
+        counts = ((i, t) for i, t in enumerate(tensors) if t.dtype == tf.int32 and t.shape == [])
+        values = ((i, tf.get_static_value(tensor)) for i, tensor in counts)
+        return tuple((i, int(value)) for i, value in values if value is not None)
 
 
 def _keep_reshapes(operations: list[tf.Operation]) -> None:

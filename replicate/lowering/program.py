@@ -59,6 +59,7 @@ class Program:
         self._sliced = {tensor.op.name for tensor in (trace.rows, trace.share, trace.stream)}
         # This describes the weights, and the terms of their gradients.
         self.parameters: dict[str, ParameterInfo] = {}
+        self.split_backward: set[Group] = set()  # Their weights' gradients have a group apart.
         self._section_starts: list[int] = []
         self._forward: list[str] = []  # the live ops that run on the devices
         self._assign_groups(traffic)
@@ -73,7 +74,7 @@ class Program:
         # The arguments that are split as they come, and their slices.
         self.split_arguments = {n.inputs[0].name: n.outputs[0].name for n in splits}
         uses, away = Uses(self.trace, nodes, sites), dict(traffic.away)
-        self._section_starts = uses.section_starts(traffic, lambda: self._seconds)
+        self._section_starts = uses.section_starts(traffic, self._estimate_seconds)
         self.parameters = uses.parameters(traffic.fixed)
         self.sections = {
             name: bisect.bisect_right(self._section_starts, uses.position(op))
@@ -94,7 +95,8 @@ class Program:
 
         def what_matters(own: WeightTraffic) -> WeightTraffic:
             away = tuple(pair for pair in own.away if pair[0] in self._read_on_owners)
-            return own._replace(away=away, fewest=max(own.fewest, len(self._section_starts) + 1))
+            fewest = max(own.fewest, len(self._section_starts) + 1)
+            return own._replace(away=away, fewest=fewest, rows=None)
 
         return what_matters(traffic) == what_matters(self._traffic)
 
@@ -106,8 +108,11 @@ class Program:
 
     @functools.cached_property
     def _seconds(self) -> dict[str, float]:
-        """Estimate a rough time for each op on the devices. Only the ratios are used."""
-        work, found = Work(self.partitioner.shapes, _USUAL_ROWS, _USUAL_ROWS), {}
+        return self._estimate_seconds()
+
+    def _estimate_seconds(self, rows: int = _USUAL_ROWS) -> dict[str, float]:
+        """Estimate a rough time for each op on the devices."""
+        work, found = Work(self.partitioner.shapes, rows, rows), {}
         for op in map(self.trace.graph.get_operation_by_name, self._forward):
             products = work.multiply_adds(op)
             found[op.name] = NVLINK.seconds(products, sum(map(work.bytes, op.outputs)))
@@ -126,6 +131,7 @@ class Program:
         group, passes = subgraph.group, 3 if subgraph.includes_backward else 1
         while group.backward_of:
             group, passes = group.backward_of, 2 * passes
+        passes -= group in self.split_backward and passes > 1
         return passes * self._group_seconds[group] + NVLINK.launch / 100
 
     def sources_of(self, result: tf.Tensor) -> tuple[str, set[str]]:
@@ -240,7 +246,8 @@ class Program:
 
         def is_cheap(node: Node, subgraph: Subgraph) -> bool:
             op = graph.get_operation_by_name(node.name)
-            return subgraph.group in compiled and (op.type in ops.ELEMENTWISE or not node.group)
+            is_own = op.type in ops.ELEMENTWISE and node.group is subgraph.group
+            return subgraph.group in compiled and (is_own or not node.group)
 
         def size(value: Value) -> int:
             return work.bytes(graph.get_tensor_by_name(value.name)) if value.sliced else 0

@@ -40,7 +40,8 @@ def cut(
 ) -> list[UpdatePart]:
     """Return the update's parts in order.
 
-    `given` has the buckets of the gradients and variables, by their placeholders.
+    `given` has the buckets of the gradients and variables, by their placeholders, and of any
+    other tensor that must be made in a certain one.
     """
     operations = [op for op in graph.get_operations() if op.type != "Placeholder"]
     _read_once(operations, given)
@@ -91,6 +92,8 @@ def _bucket_of(op: tf.Operation, buckets: Mapping[str, Bucket]) -> Bucket | None
 
     Each bucket repeats that.
     """
+    if op.outputs and op.outputs[0].name in buckets:
+        return buckets[op.outputs[0].name]
     if handles := [tensor for tensor in op.inputs if tensor.dtype == tf.resource]:
         found = {buckets.get(tensor.name, SHARED) for tensor in handles}
     else:

@@ -4,6 +4,7 @@ import bisect
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ class WeightTraffic(NamedTuple):
     by_time: bool = False  # they are to take equal time, as well as to hold equal weights
     fewest: int = 1  # sections
     away: tuple[tuple[str, str], ...] = ()  # those that do not live on the host, and their owners
+    rows: int | None = None  # of a slice. If they are known, there may be fewer sections.
+    room: float = math.inf  # bytes, for the weights of one of those
 
 
 @dataclasses.dataclass
@@ -86,11 +89,12 @@ class Uses:
         return self.trace.positions.get(op.name, 0)
 
     def section_starts(
-        self, traffic: WeightTraffic, seconds: Callable[[], Mapping[str, float]]
+        self, traffic: WeightTraffic, seconds: Callable[..., Mapping[str, float]]
     ) -> list[int]:
         """Return the positions at which sections begin.
 
-        Each is where a layer with a matrix begins, or where a matrix is read.
+        Each is where a layer with a matrix begins, or where a matrix is read. `seconds` estimates
+        each op's time, for the given rows or else for a usual number.
         """
         if traffic.sections == 1:
             return []
@@ -106,7 +110,13 @@ class Uses:
         starts, times = list(sizes), [0.0] * len(sizes)
         for name, own in seconds().items() if traffic.by_time else []:
             times[bisect.bisect_right(starts, self.trace.positions.get(name, 0)) - 1] += own
-        chosen = sections.starts(list(sizes.values()), times, traffic.fewest, traffic.sections)
+        most = traffic.sections
+        if traffic.rows:
+            forward = sum(seconds(traffic.rows).values())
+            most = sections.worthwhile(most, sum(sizes.values()), forward, traffic.room)
+        chosen = sections.starts(
+            list(sizes.values()), times, traffic.fewest, max(most, traffic.fewest)
+        )
         cuts = {starts[i] for i in chosen}
         return sorted(cuts | self._around_fixed_blocks(sizes) if traffic.by_time else cuts)
 

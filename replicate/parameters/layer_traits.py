@@ -73,7 +73,8 @@ def own_methods(layer: keras.Operation) -> list[object]:
     """
     kind = type(layer)
     stock = [each for each in kind.__mro__ if _is_stock_code(each)]
-    holders = [vars(layer), *(vars(each) for each in kind.__mro__ if each not in stock)]
+    own = {**vars(layer), "loss": None}  # `compile` puts the loss in the place of an old method.
+    holders = [own, *(vars(each) for each in kind.__mro__ if each not in stock)]
     found = [kind.call, kind.__call__]
     for name, value in (item for holder in holders for item in list(holder.items())):
         if (callable(value) or isinstance(value, property)) and name not in OUTSIDE_CALLS:

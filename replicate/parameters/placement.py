@@ -17,6 +17,7 @@ from replicate.util import devices
 
 T = TypeVar("T", bound=Hashable)
 _WITH_SLOTS, _TEMPORARIES = 3, 3  # These are multiples of a weight's size, under Adam.
+_LARGER = 16  # A weight is at least so many times the size of those that go with it.
 _FOR_WEIGHTS = 0.75  # of a GPU's memory. The rest is left for activations.
 
 
@@ -127,11 +128,21 @@ def share_out(
 ) -> dict[T, str]:
     """Give each weight, from the largest down, to the device of its stage that holds the least.
 
-    A weight that is not in `stages` may go to any device. Its size is added to `loads`.
+    A weight that is not in `stages` may go to any device. Its size is added to `loads`. A small
+    one, such as a bias, goes with the large one before it. That saves copies and compiled updates.
     """
-    chosen = {}
-    for key in sorted(sizes, key=lambda key: -sizes[key]):
+    parties: list[list[T]] = []
+    for key, size in sizes.items():
+        first = parties[-1][0] if parties else None
+        if first is not None and stages.get(first) == stages.get(key):
+            if _LARGER * (size + sum(map(sizes.__getitem__, parties[-1][1:]))) <= sizes[first]:
+                parties[-1].append(key)
+                continue
+        parties.append([key])
+    chosen: dict[T, str] = {}
+    for party in sorted(parties, key=lambda own: -sizes[own[0]]):
+        key = party[0]
         devices = [own[stages[key]] for own in layout.replicas] if key in stages else layout.devices
-        chosen[key] = min(devices, key=loads.__getitem__)
-        loads[chosen[key]] += sizes[key]
+        chosen |= dict.fromkeys(party, min(devices, key=loads.__getitem__))
+        loads[chosen[key]] += sum(map(sizes.__getitem__, party))
     return chosen

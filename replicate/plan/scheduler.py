@@ -85,7 +85,7 @@ def _in_turn(steps: Sequence[Step], layout: Layout, chosen: schedules.Schedule) 
             return -1
         group, micro_batch = step.group, part % layout.micro_batches
         each = schedules.StagePass(group.stage, micro_batch, bool(group.backward_of))
-        return chosen.turn(each, layout.stages)
+        return 2 * chosen.turn(each, layout.stages) + group.for_weights
 
     earlier = _dependencies(steps, layout)
     tasks = list(earlier)

@@ -1,11 +1,13 @@
 """Divide a model into sections, so that one's weights travel while another computes."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
-from replicate.plan.cost import LARGEST_RING
+from replicate.plan.cost import LARGEST_RING, PCIE
 
 SECTIONS = 14
+_PASSES = 3  # A step takes so many times as long as its forward pass.
 _LEAST_BYTES = 8192  # a shorter copy takes no less time
 
 
@@ -16,6 +18,16 @@ def cluster_sections(workers: int) -> int:
     worker.
     """
     return 2 * SECTIONS if workers <= LARGEST_RING else SECTIONS
+
+
+def worthwhile(most: int, weights: int, seconds: float, room: float) -> int:
+    """Return the number of sections for so many bytes of weights, and a forward pass that long.
+
+    Sections hide copies behind arithmetic, and each costs the host a copy between every two GPUs.
+    Where the arithmetic could hide little, there are fewer, as long as each fits in the `room`.
+    """
+    hidden = _PASSES * seconds * PCIE.link / (2 * weights or 1)
+    return min(most, max(math.ceil(most * hidden), math.ceil(weights / room), 1))
 
 
 def starts(sizes: Sequence[int], seconds: Sequence[float], fewest: int, most: int) -> list[int]:

@@ -50,6 +50,8 @@ class Lowered(NamedTuple):
         program = self.planner.program
         pairs = zip(program.trace.stand_ins.placeholders, self.inputs.tensors, strict=True)
         arguments = {placeholder.name: given.shape for placeholder, given in pairs}
+        for name, split in program.split_arguments.items():  # If it is sent ahead, no step cuts it.
+            arguments[split] = tf.TensorShape([own]).concatenate(arguments[name][1:])
         return ConcreteShapes(program, steps, arguments, self.slices.rows, own)
 
 

@@ -14,12 +14,13 @@ from replicate.lowering.program import Program
 from replicate.lowering.weight_uses import WeightTraffic
 from replicate.parameters import layer_traits
 from replicate.plan.sections import SECTIONS, cluster_sections
-from replicate.runtime import capacity
+from replicate.runtime import capacity, compile_cache
 from replicate.runtime.batch_run import BatchRun, Lowered
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Captured, Request
 from replicate.runtime.planner import Planner
 from replicate.runtime.prefetch import SOURCE
+from replicate.runtime.slices import Count
 from replicate.sharding.fixed_point import propagate
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import derivative_limits, trace, tracer
@@ -33,6 +34,7 @@ from replicate.util.shortcuts import Shortcut
 
 _REMEMBERED_CALLS = 16  # an eager loop alternates between a few modes and shapes
 _REMEMBERED_LAYERS = 32  # for code that calls them one by one
+_OF_A_SECTION = 1 / 32  # of a GPU's memory. Its gradients are held several times as they travel.
 
 
 class OtherDevices(BaseException):
@@ -81,6 +83,8 @@ def run_of(engine: Engine, lowered: Lowered, request: Request) -> BatchRun:
         engine.capacity,
         request.differentiated and (not tf.executing_eagerly() or tf_tapes.is_recording()),
     )
+    if request.jit_compile and engine.policy.uses(Shortcut.COMPILE_CACHE):
+        compile_cache.open_for(engine.template)
     # A conditional or a function in the step may not run, and would leave nothing for the next.
     own = (t for t in lowered.inputs.tensors if id(t) in request.prefetched)
     prefetched = request.prefetched if all(tf_graphs.is_tracing(t.graph) for t in own) else {}
@@ -244,7 +248,7 @@ def _capture(
     if request.differentiated and (not tf.executing_eagerly() or tf_tapes.is_recording()):
         derivative_limits.check(traced, inputs)
     _stream_weights_if_needed(engine, traced, request)
-    found, traffic = fingerprint_of(traced), _traffic(engine, traced, request)
+    found, traffic = fingerprint_of(traced), _traffic(engine, traced, request, inputs.rows)
     # One plan serves every size of batch, unless the trace has a size built in.
     alike = key if traced.recorder.needs_these_rows else (key[0], *key[2:]), found, traffic
     planner = engine.planners.get(alike)
@@ -292,7 +296,9 @@ def _stream_weights_if_needed(engine: Engine, traced: trace.Trace, request: Requ
         )
 
 
-def _traffic(engine: Engine, traced: trace.Trace, request: Request) -> WeightTraffic:
+def _traffic(
+    engine: Engine, traced: trace.Trace, request: Request, rows: Count | None = None
+) -> WeightTraffic:
     variables, policy = traced.variables, engine.policy
     # A stateless scope gives the weights other values than the cache would find in their storage.
     caches = policy.uses(Shortcut.WEIGHT_CACHE) and keras_calls.stateless_scope() is None
@@ -317,7 +323,11 @@ def _traffic(engine: Engine, traced: trace.Trace, request: Request) -> WeightTra
         sections = max(2 * SECTIONS, total // (2 * engine.capacity.block))
     # The next batch is split behind one section, and is sent behind another.
     fewest = 1 + bool(request.prefetched)
-    return WeightTraffic(fixed, sections, not policy.reshard_after_forward, fewest, away)
+    is_free = overlaps and not policy.reshard_after_forward and isinstance(rows, int)
+    # Rounded up, so that batches of much the same size share a plan.
+    own = 2 ** (engine.slices(rows).sizes[0] - 1).bit_length() if is_free else None
+    room = engine.capacity.total * _OF_A_SECTION
+    return WeightTraffic(fixed, sections, not policy.reshard_after_forward, fewest, away, own, room)
 
 
 def _finish_building(

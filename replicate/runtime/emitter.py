@@ -9,7 +9,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from replicate._compat import tf_functions, tf_tapes
+from replicate._compat import tf_functions, tf_graphs, tf_tapes
 from replicate.ir.actions import Action, Exchange, Primitive, Repack, Slot
 from replicate.ir.graph import Subgraph, Transfer, Update
 from replicate.ir.plans import Plan
@@ -61,7 +61,7 @@ class Executable:
             for action in self.plan.actions:
                 inputs = [values[slot] for slot in action.reads]
                 first = graph.num_operations() if graph else 0
-                if graph and isinstance(action.work, Subgraph):
+                if graph and isinstance(action.work, Subgraph | Update):
                     self.specs[action] = list(map(_spec_of, inputs))
                 with tf.device(action.device), tf.name_scope(self._scope(action)):
                     outputs = self.perform(action, inputs, slices, process_group)
@@ -165,6 +165,8 @@ def keep_running(graph: tf.Graph, tensors: Iterable[tf.Tensor | None]) -> None:
 
 
 def _spec_of(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
+    if tensor is not None and tensor.dtype == tf.resource:
+        return tf_graphs.spec_behind(tensor)
     return None if tensor is None else tf.TensorSpec(tensor.shape, tensor.dtype)
 
 

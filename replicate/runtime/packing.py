@@ -19,8 +19,7 @@ def repack(work: Repack, tensors: Sequence[tf.Tensor], from_cache: bool = False)
     # TensorFlow pins a result's memory only if it sees the copy that follows.
     is_small = len(shapes) + len(work.shapes) <= _MOST_INLINED
     inlined = work.sends or (is_small and not from_cache)
-    results = _function(work, shapes, tensors[0].dtype, inlined)(*tensors)
-    return placed(results) if inlined else list(results)
+    return placed(_function(work, shapes, tensors[0].dtype, inlined)(*tensors))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,8 +31,12 @@ def _function(
 
 
 def _repacked(work: Repack, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    # A copy loses its shape, and Grappler lays a layer out anew only if it knows its weights'.
+    is_flat = not work.adds and all(tensor.shape.rank == 1 for tensor in tensors)
+    tensors = [tf.ensure_shape(t, t.shape) for t in tensors] if is_flat else tensors
     if work.adds:
-        wide = tf.float32 if tensors[0].dtype.size < 4 else tensors[0].dtype
+        # A sum is rounded once. Two terms need no wider type for that, which saves three passes.
+        wide = tf.float32 if tensors[0].dtype.size < 4 and tensors[2:] else tensors[0].dtype
         tensors = [tf.add_n([tf.cast(tensor, wide) for tensor in tensors])]
     bounds = [0, *itertools.accumulate(map(math.prod, work.shapes))]
     # The result of a concat is pinned, and a view of a variable is not. So each has two parts.

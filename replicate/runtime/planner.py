@@ -86,7 +86,11 @@ class Planner:
     def derivative(self, outputs: Sequence[tf.Tensor], sources: Sequence[str]) -> Derivative:
         key = tuple(tensor.name for tensor in outputs), tuple(sources)
         if key not in self._derivatives:
-            self._derivatives[key] = differentiate(self.program, outputs, sources, self._for_xla)
+            # The weights' gradients would need all that a recomputed section has let go.
+            splits = self.layout.micro_batches > 1 and not self._recompute
+            self._derivatives[key] = differentiate(
+                self.program, outputs, sources, self._for_xla, splits
+            )
         return self._derivatives[key]
 
     def executable(

@@ -86,6 +86,8 @@ class Slices:
     @functools.cached_property
     def shares(self) -> list[tf.Tensor]:
         """Return the fraction of the batch that each of this process's slices holds."""
+        if isinstance(self.rows, int):
+            return [tf.constant(self.sizes[i] / max(self.rows, 1), tf.float64) for i in self.own]
         rows = tf.cast(_at_least_one(self.rows), tf.float64)
         return [tf.cast(self.sizes[i], tf.float64) / rows for i in self.own]
 

@@ -11,7 +11,7 @@ All this only adds waits for earlier actions, so no order can change a result or
 import collections
 import itertools
 import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import tensorflow as tf
 
@@ -106,10 +106,16 @@ class _Order:
     def _is_free(self, copy: Action, landings: list[tf.Operation]) -> bool:
         """Tell whether the copy needs no place in the order.
 
-        A count of rows waits for no stream, and Grappler may fold it into what reads it.
+        A count of rows waits for no stream, and Grappler folds a constant into what reads it.
         """
-        is_small = all(slot.name in self._plan.small for slot in copy.reads)
-        return is_small and all(op.outputs[0].dtype == tf.int32 for op in landings)
+        tensors = (op.outputs[0] for op in landings)
+        return self._is_small(copy) and all(
+            tensor.dtype == tf.int32 or tf.get_static_value(tensor) is not None
+            for tensor in tensors
+        )
+
+    def _is_small(self, copy: Action) -> bool:
+        return all(slot.name in self._plan.small for slot in copy.reads)
 
     def _issue(
         self, copy: Action, landing: tf.Operation, waits: list[tf.Operation]
@@ -118,11 +124,15 @@ class _Order:
         (tensor,), source, target = landing.inputs, copy.issuer, copy.device
         # In a branch that is not taken, the host's pinning receive would wait for ever.
         is_own = self._takes_turns and (is_gpu(target) or (is_gpu(source) and self._is_outermost))
-        if not is_own or tensor.dtype in _NOT_ON_STREAMS:
+        is_on_a_stream = tensor.dtype not in _NOT_ON_STREAMS
+        # A seed or a scale lies in its variable's own memory, which is not pinned.
+        pins = is_on_a_stream and self._is_small(copy) and is_gpu(target) and not is_gpu(source)
+        if pins or not (is_own and is_on_a_stream):
             with tf.device(source), tf.control_dependencies(waits):
-                held = kept(tensor)
-            tf_graphs.set_input(landing, 0, held)
-            return held.op
+                tensor = kept(tensor, _snapshot if pins else tf.identity)
+        if not (is_own and is_on_a_stream):
+            tf_graphs.set_input(landing, 0, tensor)
+            return tensor.op
         key = f"replicate_{next(_serials)}", devices.full_name(source), devices.full_name(target)
         with tf.device(source), tf.control_dependencies(waits):
             send = tf_transfers.send(tensor, *key, pins=not is_gpu(source))
@@ -185,9 +195,13 @@ def token(device: str, waits: Iterable[tf.Operation]) -> tf.Tensor:
             return kept(zero)
 
 
-def kept(tensor: tf.Tensor) -> tf.Tensor:
+def _snapshot(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.Snapshot(input=tensor)
+
+
+def kept(tensor: tf.Tensor, copy: Callable[[tf.Tensor], tf.Tensor] = tf.identity) -> tf.Tensor:
     """Return a copy on the device at hand, which Grappler will not remove."""
-    same = tf.identity(tensor)
+    same = copy(tensor)
     if tf.is_symbolic_tensor(same):
         tf_transfers.keep_from_grappler(same.op)
     return same

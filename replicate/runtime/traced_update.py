@@ -34,12 +34,15 @@ class TracedUpdate:
             # XLA reaches only the variables on its own device.
             in_reach = all((bucket.owner or host) == device for bucket in part.buckets)
             is_safe = jit_compile is True or (bool(jit_compile) and xla.is_safe(operations, device))
-            compiled = bool(part.buckets - {update_buckets.SHARED}) and in_reach and is_safe
+            compiled = bool({part.bucket, *part.buckets} - {update_buckets.SHARED})
+            compiled &= in_reach and is_safe
             # XLA would compile a part that works on some rows again for each number of them.
             compiled &= part.bucket.section not in (
                 update_buckets.ROWS_SET_ASIDE,
                 update_buckets.TOUCHED_ROWS,
             )
+            for op in operations if compiled else []:  # Equal parts then share one function.
+                tf_graphs.set_device(op, "")
             kernel = Kernel(functions, part.subgraph, compiled, True, tf_graphs.is_stateful)
             self._parts.append((part, device, kernel))
 

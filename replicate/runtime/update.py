@@ -14,7 +14,7 @@ from replicate.lowering import update_buckets
 from replicate.lowering.autodiff import Gradient, add_up
 from replicate.lowering.kernels import FunctionCache
 from replicate.parameters import optimizer_state, owners
-from replicate.runtime import table_update
+from replicate.runtime import loss_scaling, table_update
 from replicate.runtime.device_functions import BesideInputs
 from replicate.runtime.traced_update import TracedUpdate
 from replicate.util.overrides import current, overridden
@@ -120,6 +120,21 @@ class OptimizerApply:
                 stack.enter_context(graph.device(BesideInputs(self._host)))
             type(optimizer).apply(optimizer, grads, variables)
 
+    def _apply_with_loss_scaling(
+        self, grads: list[Gradient | None], variables: list[keras.Variable]
+    ) -> tf.Tensor:
+        """Trace the update, and return the tensor that tells whether the gradients are finite."""
+        optimizer, apply = self._optimizer, functools.partial(self._apply, grads, variables)
+        buckets = list(map(self._bucket, variables))
+        finite = loss_scaling.all_finite(grads, buckets, self._host)
+        with overridden(optimizer, check_finite=lambda _: finite):
+            # TensorFlow's own kernels for a CPU are quicker with the conditional.
+            if self.worth_compiling(variables) or any(is_gpu(own.owner) for own in buckets):
+                loss_scaling.without_conditionals(apply)
+            else:
+                apply()
+        return finite
+
     def _step_on_owner(self, gradient: Gradient, variable: tf.Variable, rate: tf.Tensor) -> None:
         with tf.device(owners.of(variable)):
             type(self._optimizer).update_step(self._optimizer, gradient, variable, rate)
@@ -154,6 +169,10 @@ class OptimizerApply:
                 late.update(part[0].name for part in parts)
                 with tf.device(owners.of(variable)):
                     grads.append(add_up([_term(part, variable) for part in parts]))
+            if loss_scaling.is_stock(self._optimizer):
+                finite = self._apply_with_loss_scaling(grads, variables)
+                given[finite.op.inputs[0].name] = update_buckets.SHARED
+                return
             with overridden(self._optimizer, **({"update_step": in_two_parts} if tables else {})):
                 self._apply(grads, variables)
 

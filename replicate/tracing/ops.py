@@ -9,7 +9,8 @@ from replicate._compat import tf_gradients, tf_graphs
 
 LOOPS = frozenset({"StatelessWhile", "While"})
 BRANCHES = frozenset({"Case", "If", "StatelessCase", "StatelessIf"})
-CONTAINERS = LOOPS | BRANCHES | {"PartitionedCall", "StatefulPartitionedCall"}
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+CONTAINERS = LOOPS | BRANCHES | CALLS
 PYTHON = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 _CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
 _READS = frozenset(

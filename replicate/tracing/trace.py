@@ -14,6 +14,7 @@ from replicate.ir import symbolic
 from replicate.ir.placements import LOCAL, REPLICATE, ShardingSpec
 from replicate.parameters import layer_traits
 from replicate.parameters.wide_layers import Capacity
+from replicate.tracing import compiled_calls
 from replicate.tracing.inputs import Inputs
 from replicate.tracing.spans import FixedRows, Role, Span, SpanRecorder
 from replicate.tracing.static_shapes import shape_of
@@ -126,6 +127,7 @@ class Trace:
             tf.device(None),
             tf.variable_creator_scope(_refuse_variable),
             self.recorder.recording(call.model),
+            compiled_calls.on_values(self.graph, self.variables, call.model),
             contextlib.ExitStack() as stack,
         ):
             stack.enter_context(holding(_recorder, self.recorder))

@@ -19,6 +19,8 @@ class Shortcut(enum.Enum):
     LOOP_OPTIMIZER = "loop_optimizer"
     FUSION = "fusion"
     PRECOMPILE = "precompile"
+    COMPILE_CACHE = "compile_cache"
+    DIRECT_LAUNCH = "direct_launch"
     SHORT_BATCH = "short_batch"
     PLAN_CACHE = "plan_cache"
     RETRACE = "retrace"

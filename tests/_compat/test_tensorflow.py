@@ -17,14 +17,16 @@ from replicate._compat import (
     tf_functions,
     tf_gradients,
     tf_graphs,
+    tf_isolation,
     tf_profiles,
     tf_tapes,
     tf_transfers,
     tf_variables,
     tf_xla,
+    xla_flags,
 )
 from replicate.util.devices import full_name
-from tests.rig import DEVICES, devices_of, needs_gpus
+from tests.rig import DEVICES, devices_of, needs_gpus, run_python
 
 
 def ops_of(function, *specs):
@@ -435,3 +437,73 @@ def test_a_slice_can_take_its_start_at_run_time():
     graph = sliced.get_concrete_function(tf.constant(0)).graph
     assert graph.outputs[0].op.inputs[0].op.type == "XlaDynamicSlice"
     assert sliced(tf.constant(3)).numpy().tolist() == [3, 4]
+
+
+def test_a_compiled_call_is_replaced_in_a_conditional_too_and_its_capture_is_released():
+    variable, graph, seen = tf.Variable([3.0]), tf_graphs.new_graph("outer"), []
+    compiled = tf.function(lambda x: x * variable, jit_compile=True)
+
+    def replace(body, arguments):
+        seen.append(tf_graphs.spec_behind(arguments[1]))
+        tf_graphs.release_capture(arguments[1])
+        op, results = tf_functions.call_compiled(lambda given: [-given[0]], arguments[:1])
+        assert op.get_attr("_XlaMustCompile")
+        return results
+
+    with graph.as_default(), tf_functions.replacing_compiled_calls(graph, replace):
+        x = tf.compat.v1.placeholder(tf.float32, [1])
+        assert "compiled_call" in compiled(x).op.get_attr("f").name and not graph.captures
+        tf.cond(x[0] > 0, lambda: compiled(x), lambda: x)
+    assert seen == [tf.TensorSpec([1], tf.float32, tf_graphs.VARIABLE)] * 2
+
+
+def test_gradients_that_are_not_an_ops_own_are_told_apart():
+    def traced(x):
+        with tf.compat.v1.get_default_graph().gradient_override_map({"Sum": "Mean"}):
+            tf.reduce_sum(x)
+        return tf.nn.silu(x), tf.grad_pass_through(tf.round)(x), tf.reduce_mean(x)
+
+    ops = ops_of(traced, tf.TensorSpec([2]))
+    assert [tf_gradients.replaces_gradient(op) for op in ops if op.type == "IdentityN"] == [0, 1]
+    assert [tf_gradients.is_overridden(op) for op in ops if op.type in ("Sum", "Mean")] == [1, 0]
+
+
+def test_an_isolated_function_runs_through_a_remote_call():
+    concrete = tf.function(lambda x, n: (x * 2, n + 1)).get_concrete_function(
+        tf.ones(2), tf.constant(1)
+    )
+    stand_in = tf_isolation.isolated(concrete.inference_fn)
+    with tf.device(DEVICES[1]):
+        outer = tf.function(lambda x, n: list(map(tf.identity, stand_in().call_flat(x, n))))
+        results = []
+        nodes = tf_profiles.executed_nodes(
+            lambda: results.extend(outer(tf.ones(2), tf.constant(4)))
+        )
+    assert [result.numpy().tolist() for result in results] == [[2, 2], 5]
+    assert "RemoteCall" in {node.op for node in nodes}
+
+
+def test_a_handle_keeps_its_variable_alive():
+    handle = keras_variables.new_handle(tf.constant(5.0))
+    assert tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32) == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only NVIDIA's cards need these flags")
+def test_xlas_flags_can_be_set_late(tmp_path, monkeypatch):
+    code = """
+        import os, sys, tensorflow as tf
+        from replicate._compat import tf_devices, xla_flags
+        tf.identity(1.0)
+        before = dict(os.environ)
+        assert xla_flags.can_be_set() and not tf_devices.is_determined()
+        xla_flags.set_flags("XLA_FLAGS", f"--xla_dump_to={sys.argv[1]}/dumps")
+        kept = f"--tf_xla_persistent_cache_directory={sys.argv[1]}/kept"
+        xla_flags.set_flags("TF_XLA_FLAGS", kept)
+        assert before == dict(os.environ)
+        tf.function(tf.square, jit_compile=True)(tf.ones(2))
+    """
+    run_python(code, tmp_path)
+    assert list(tmp_path.glob("dumps/*")) and list(tmp_path.glob("kept/*.pb"))
+    for text, is_users in ("--other", False), ("--a_word=1", True), ("a/file", True):
+        monkeypatch.setenv("XLA_FLAGS", text)
+        assert xla_flags.is_set_by_user("XLA_FLAGS", "word") == is_users

@@ -1,10 +1,14 @@
 """What is compiled, how often, and what the user sees meanwhile."""
 
+from unittest import mock
+
 import keras
 import pytest
 from keras import layers
 
 from replicate._compat import tf_profiles
+from replicate.frontend.steps import Steps
+from replicate.tracing.trace import Trace
 from replicate.util import waiting
 from tests import fakegpu
 from tests.parts import floats, stack
@@ -71,6 +75,16 @@ def test_a_run_that_resumes_at_its_short_batch_draws_the_same_numbers(tmp_path):
     assert_close(weights(), weights(keras.callbacks.BackupAndRestore(tmp_path / "backup")), 0)
 
 
+@pytest.mark.parametrize("loss", ["mse", keras.losses.MeanSquaredError()], ids=["name", "object"])
+def test_a_step_with_no_code_of_the_users_is_traced_once(loss):
+    parallel = parallelize(lambda: residual(1), 2)
+    parallel.compile("adam", loss, jit_compile=False)
+    with mock.patch.object(Trace, "run", autospec=True, side_effect=Trace.run) as run:
+        with mock.patch.object(Steps, "run", autospec=True, side_effect=Steps.run) as step:
+            parallel.fit(X[:8], Y[:8], 8, verbose=0)
+    assert (step.call_count, run.call_count) == (1, 1)
+
+
 @needs_gpus
 def test_equal_blocks_share_a_program_with_each_other_and_with_later_steps():
     parallel = parallelize(residual, 2)
@@ -90,14 +104,14 @@ def test_what_is_compiled_side_by_side_is_not_compiled_again(tmp_path):
         import glob, os, sys, keras, numpy as np, replicate
         from replicate.runtime import precompile
 
-        def compile_and_count(*arguments, compile=precompile.compile_side_by_side):
+        def compile_and_count(*arguments, compile=precompile.compile_ahead):
             compile(*arguments)
             print(count())
 
         def count():
             return len(glob.glob(f"{sys.argv[1]}/*subgraph*before_optimizations.txt"))
 
-        os.cpu_count, precompile.compile_side_by_side = lambda: 8, compile_and_count
+        os.cpu_count, precompile.compile_ahead = lambda: 8, compile_and_count
         dense = [keras.layers.Dense(width, "tanh") for width in (64, 96, 128, 1)]
         parallel = replicate.to_multi_gpu(keras.Sequential([keras.Input((64,)), *dense]), 2)
         parallel.compile("sgd", "mse")

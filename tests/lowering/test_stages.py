@@ -1,5 +1,7 @@
 """Stages, micro-batches and recomputation. `test_conformance` has their results, model by model."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from keras import layers
 import replicate
 from benchmarks.busy import Busy
 from benchmarks.profile import profile
+from replicate.frontend import paper
+from replicate.ir.graph import Subgraph
 from tests import parts
 from tests.models import Case
 from tests.parts import X, Y, around, mlp, stack, summary_of
@@ -77,6 +81,34 @@ def test_a_device_gets_its_own_weights_once_and_sends_one_gradient():
     own = [4 * sum(layer.count_params() for layer in parallel.layers[i : i + 2]) for i in (0, 2)]
     assert [found.received[device] for device in DEVICES[:2]] == pytest.approx(own, rel=0.06)
     assert found.moved == pytest.approx(2 * sum(own), rel=0.03)
+
+
+def planned(parallel, device):
+    found = paper.estimate(parallel._engine, parallel._steps.workload("train_step", (X, Y)))
+    own = [action for action in found.plan.on(device) if isinstance(action.work, Subgraph)]
+    return found.program, own
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_stage_sends_its_gradient_back_before_it_computes_its_weights(xla):
+    def model_fn():
+        body = deep(64, 64, 64, 64).layers
+        return stack((8,), *body, layers.LayerNormalization(), layers.Dense(64), layers.Dense(3))
+
+    plain, parallel = pair(model_fn, 2, stages=["d1"], micro_batches=2)
+    for model in plain, parallel:
+        model.compile("sgd", "mse", jit_compile=xla)
+        model.train_on_batch(X, Y)
+    assert_close(plain.get_weights(), parallel.get_weights())
+    program, own = planned(parallel, DEVICES[1])
+    assert re.fullmatch("(F*B+W+){2}", "".join(re.sub("[^FBW]", "", a.label()) for a in own))
+    products = [
+        action.work.group.for_weights
+        for action in own
+        for op in program.operations(action.work)
+        if op.type == "MatMul" and action.part == 0
+    ]
+    assert (products.count(False), products.count(True)) == (8, 4), "A product is repeated."
 
 
 def test_recomputing_repeats_the_dropout_masks_and_advances_state_once():

@@ -9,7 +9,6 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from benchmarks.suites.counts import counts
 from replicate._compat import tf_profiles
 from replicate.frontend import paper
 from replicate.ir.graph import Site, Subgraph, Update
@@ -194,13 +193,14 @@ def test_a_forward_subgraph_writes_out_only_what_is_costly_to_repeat():
     parallel = parallelize(lambda: convolutions(6), 2)
     parallel.compile("sgd", "mse", jit_compile=True)
     batch = np.zeros((64, 16, 16, 16), "f"), np.zeros((64, 1), "f")
-    found = counts(parallel, batch)
     estimate = paper.estimate(parallel._engine, parallel._steps.workload("train_step", batch))
     program, plan = estimate.program, estimate.plan
     subgraphs = [s for s in plan.steps if isinstance(s, Subgraph) and s.group.site is Site.SLICES]
     forward = [subgraph for subgraph in subgraphs if not subgraph.group.backward_of]
     # Each convolution's result, and the input of each section after the first.
-    assert found.exported <= 1.01 * (6 + len(forward) - 1) * 32 * 16**3 * 4
+    first = (a for a in plan.unfused() if a.work in forward and a.part == 0)
+    written = sum(estimate.size(slot) for action in first for slot in action.writes)
+    assert written <= 1.01 * (6 + len(forward) - 1) * 32 * 16**3 * 4
     graph = program.trace.graph
     exported = (graph.get_tensor_by_name(v.name) for subgraph in forward for v in subgraph.outputs)
     assert tf.int32 not in {tensor.dtype for tensor in exported}

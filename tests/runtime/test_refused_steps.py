@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from replicate.lowering import compiler
 from tests.parts import X, Y, ints, stack
 from tests.rig import assert_close, needs_gpus, parallelize, slow
 
@@ -90,3 +91,18 @@ def test_an_empty_batch_changes_no_weight():
     before = model.get_weights()
     model.train_on_batch(X[:0], Y[:0])
     assert_close(before, model.get_weights(), 0)
+
+
+@pytest.mark.parametrize("most_inlined", [0, 1000])
+def test_the_error_names_its_cause_though_copies_are_cancelled(most_inlined, monkeypatch):
+    monkeypatch.setattr(compiler, "_MOST_INLINED", most_inlined)
+    check = keras.layers.Lambda(lambda x: tf.debugging.check_numerics(x, "the true cause"), (64,))
+    dense = [keras.layers.Dense(64) for _ in range(5)]
+    model = keras.Sequential([keras.Input((64,)), dense[0], check, *dense[1:]])
+    parallel = parallelize(model, 2, weights_device="spread")
+    parallel.compile("sgd", "mse", jit_compile=False)
+    x = np.ones((8, 64), "float32")
+    for _ in range(5):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="the true cause"):
+            parallel.train_on_batch(np.concatenate([x[1:], x[:1] * np.nan]), x)
+    assert np.isfinite(parallel.train_on_batch(x, x))
