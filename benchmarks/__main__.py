@@ -13,10 +13,10 @@ from replicate.util.devices import choose
 from tests import fakegpu
 
 SUITES = (
-    "race overlap counts memory steps first_step examples traffic transfer growth stages "
-    "cluster scaling language_model streaming compatibility"
+    "cuda race overlap memory steps examples traffic growth stages cluster scaling language_model "
+    "streaming compatibility"
 ).split()
-ALWAYS_EMULATED = "cluster counts language_model memory overlap scaling transfer".split()
+ALWAYS_EMULATED = "cluster language_model memory overlap scaling".split()
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
     for name in given.suites or SUITES:
         bench = Bench(kind, devices, counts, given.models, given.rounds, given.output / name)
         is_emulated = name in ALWAYS_EMULATED or (name == "race" and kind != "real")
-        used = "emulated" if is_emulated else kind
+        used = "null" if name == "cuda" else "emulated" if is_emulated else kind
         bench.say(f"## {name}, on {fakegpu.KINDS[used]}")
         importlib.import_module(f"benchmarks.suites.{name}").run(bench)
 

@@ -85,10 +85,13 @@ class StandIn:
         count = sum(isinstance(layer, layers.Dense) for layer in self.model.layers)
         return 3 * count - (self.model.inputs[0].dtype == "float32") if method == "fit" else count
 
-    def become(self, machine: Machine, size: str) -> tuple[Machine, float]:
-        """Set the emulation's speeds. Gives them as a machine, and the seconds of a MatMul."""
+    def become(self, machine: Machine, size: str, cut: int = 1) -> tuple[Machine, float]:
+        """Set the emulation's speeds. Gives them as a machine, and the seconds of a MatMul.
+
+        That MatMul is for one GPU's rows, divided by `cut`.
+        """
         seconds = SIZES[size].seconds * NVLINK.multiply_adds / machine.multiply_adds
-        stretch, matmul = STRETCHED / seconds, STRETCHED / self.matmuls("fit")
+        stretch, matmul = STRETCHED / seconds, STRETCHED / self.matmuls("fit") / cut
         slowdown = SIZES[size].weights / (4 * self.model.count_params()) * stretch
         rates = {name: getattr(machine, name) for name in ("memory", "host_memory", "link", "peer")}
         rates = {name: rate / slowdown for name, rate in rates.items() if rate}

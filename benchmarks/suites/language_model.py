@@ -98,7 +98,7 @@ def policy_of(dtype: str) -> Any:
 
 
 def peaks_on_paper(devices: list[str], dtype: str, lengths: list[int]) -> list[float]:
-    """The fuller GPU's peak in GB, for each length of sequence."""
+    """The fuller GPU's peak in GiB, for each length of sequence."""
     import keras_hub
 
     with keras.StatelessScope(initialize_variables=False):
@@ -142,5 +142,5 @@ def run(bench: Bench) -> None:
         bench.table(["", "While loading", "Afterwards"], rows)
         lengths, types = [512, 768, 1024, 1280], ("float16", "int8")
         rows = [[own, *fresh.call(peaks_on_paper, devices, own, lengths)] for own in types]
-    bench.say("An estimate of the peak in GB, for Llama 2 7B with LoRA in two stages, by length.")
+    bench.say("An estimate of the peak in GiB, for Llama 2 7B with LoRA in two stages, by length.")
     bench.table(["", *lengths], rows)

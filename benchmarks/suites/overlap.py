@@ -33,28 +33,29 @@ class Case(NamedTuple):
     limit: float  # the speed-up if copies, launches and updates were free
     options: dict[str, Any]
     build: peers.Build = even
+    cut: int = 1  # A micro-batch is the race's batch for one GPU, divided by this.
 
 
+PIPELINE = {"stages": 4, "micro_batches": 16}
 CASES = {
     "Your own `train_step`": Case(8, 8, {}, own_step),
     "`recompute=True`": Case(8, 8, {"recompute": True}),
     "`micro_batches=2`": Case(8, 8, {"micro_batches": 2}),
-    "`stages=4, micro_batches=16`": Case(4, 4 * 16 / 19, {"stages": 4, "micro_batches": 16}),
+    "`stages=4, micro_batches=16`": Case(4, 4 * 16 / 18, PIPELINE),
+    "The same, on a batch a sixteenth as large": Case(4, 4 * 16 / 18, PIPELINE, cut=16),
 }
 
 
 def speed_up(devices: list[str], name: str, place: str) -> float:
-    """Each micro-batch is as large as one GPU's batch in the race."""
     tf.config.threading.set_inter_op_parallelism_threads(64)  # a launch holds a thread
     case, stand_in = CASES[name], STAND_INS["Even"]
     options = {**case.options, "weights_device": place}
     model = peers.compiled(peers.ours, case.build, devices[: case.gpus], True, "mse", **options)
     slices = len(model._engine.layout.slices)
-    batch = stand_in.batch(slices * stand_in.rows(SIZE))
-    matmul = stand_in.become(NVLINK, SIZE)[1]
-    return (
-        slices * matmul * stand_in.matmuls("fit") / statistics.median(timing.run(model, batch, 3))
-    )
+    batch = stand_in.batch(slices * stand_in.rows(SIZE) // case.cut)
+    matmul = stand_in.become(NVLINK, SIZE, case.cut)[1]
+    step = statistics.median(timing.run(model, batch, 3 if case.cut == 1 else 12))
+    return slices * matmul * stand_in.matmuls("fit") / step
 
 
 def run(bench: Bench) -> None:
