@@ -28,7 +28,7 @@ from tests import nullcuda
 A100 = nullcuda.DRIVER._replace(
     flops=100e12, memory=1.3e12, link=12e9, latency=3e-6, gpus_on_a_switch=2
 )
-POLICY = "mixed_float16"
+POLICY = "mixed_bfloat16"  # It suits an A100, and spares Mirrored the conditionals of loss scaling.
 SLOWDOWN = 20  # for each GPU, so that a small host keeps up with the simulation
 _MOVED = 2**16  # A longer copy moves no data, as a GPU's own engine would do that.
 _PACK = 2**25  # bytes
@@ -79,8 +79,8 @@ def measure(name: str, entrant: str, gpus: int, only_start: bool) -> dict[str, f
         data = tf.data.Dataset.from_tensors(batch).repeat()
 
     def steps(count: int, clock: Callable[[], float]) -> np.ndarray:
-        ticks = []
-        tick = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: ticks.append(clock()))
+        ticks, tick = [], keras.callbacks.Callback()
+        tick.on_train_batch_begin = lambda batch, logs: ticks.append(clock())
         model.fit(data, steps_per_epoch=count + 1, shuffle=False, verbose=0, callbacks=[tick])
         return np.diff(ticks)
 

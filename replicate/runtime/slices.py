@@ -23,6 +23,17 @@ def slice_sizes(rows: Count, replicas: int, micro_batches: int = 1) -> list[Coun
     ]
 
 
+def _for_each_row(length: Count, rows: Count) -> Count:
+    problem = "Expected the same number of entries for each row. Received: entries, rows"
+    if not tf.is_tensor(length) and not tf.is_tensor(rows):
+        if length % rows:
+            raise ValueError(f"{problem} {length}, {rows}")
+        return length // rows
+    with tf.device("CPU:0"):  # A GPU would have to send its answer back.
+        with tf.control_dependencies([tf.Assert(length % rows == 0, [problem, length, rows])]):
+            return length // rows
+
+
 def _at_least_one(count: Count) -> Count:
     return max(count, 1) if isinstance(count, int) else tf.maximum(count, 1)
 
@@ -104,17 +115,11 @@ class Slices:
         if id(tensor) in self.own_rows and not axis:
             bounds = [0, *itertools.accumulate(self.held)]
             return [take(self.own_rows[id(tensor)], 0, *bounds[i : i + 2]) for i in parts]
-        length, rows = _length(tensor, axis), _at_least_one(self.rows)
-        each, spare = length // rows, length % rows
-        problem = "Expected the same number of entries for each row. Received: entries, rows"
-        if isinstance(spare, int) and spare:
-            raise ValueError(f"{problem} {length}, {rows}")
-        checks = [tf.Assert(spare == 0, [problem, length, rows])] if tf.is_tensor(spare) else []
-        with tf.control_dependencies(checks):
-            return [
-                take(tensor, axis, start * each, (start + held) * each)
-                for start, held in ((self._starts[i], self.held[i]) for i in parts)
-            ]
+        each = _for_each_row(_length(tensor, axis), _at_least_one(self.rows))
+        return [
+            take(tensor, axis, start * each, (start + held) * each)
+            for start, held in ((self._starts[i], self.held[i]) for i in parts)
+        ]
 
     def unstack(self, tensor: tf.Tensor) -> list[tf.Tensor]:
         """Return this process's entries of a tensor that has one entry for each slice with rows."""

@@ -64,7 +64,7 @@ def assert_is_quick(calls, plain_calls):
     waits = [
         call.op for call in of_kind(calls, "sync") if call.op and "edge_name=copy" not in call.op
     ]
-    if waits or round_trips(calls):
+    if stalls := waits + round_trips(calls):  # XLA waits for a value where TensorFlow sends it.
         plain, gpus = plain_calls(), len({call.device for call in of_kind(calls, "kernel")})
-        assert len(round_trips(calls)) <= gpus * len(round_trips(plain)), round_trips(calls)
-        assert len(waits) <= gpus * sum(bool(call.op) for call in of_kind(plain, "sync")), waits
+        usual = [call.op for call in of_kind(plain, "sync") if call.op] + round_trips(plain)
+        assert len(stalls) <= gpus * len(usual), (stalls, usual)

@@ -24,8 +24,10 @@ settings = pytest.mark.parametrize(
 
 LAYERS = USES | dict.fromkeys(MIX_ROWS, on_images())
 LAYERS["Conv2D with groups"] = Use((2, 2), USES["Conv2D"].x, {"groups": 2})
-# The first needs cuFFT. The others take a size from what a GPU has computed.
-BEYOND_NULL_CUDA = "MelSpectrogram ContrastLimitedAdaptiveHistogramEqualization RandomCrop".split()
+# The first two need cuFFT and a solver. The others take a size from what a GPU has computed.
+BEYOND_NULL_CUDA = """
+    MelSpectrogram RandomPerspective ContrastLimitedAdaptiveHistogramEqualization RandomCrop
+    """.split()
 IN_A_MODEL = 12  # Layers share a model, as each model takes seconds to start.
 
 
@@ -35,7 +37,9 @@ def branch(name):
     dtype = "string" if use.x.dtype == object else use.x.dtype.name
     x = inputs = keras.Input(use.x.shape[1:], dtype=dtype)
     x = layers.Dense(x.shape[-1])(x) if use.differentiable else x
-    x = use.apply(getattr(layers, name.split()[0])(*arguments, **use.options), x)
+    with tf.device("CPU:0"):  # which can compute a vocabulary's indices
+        layer = getattr(layers, name.split()[0])(*arguments, **use.options)
+    x = use.apply(layer, x)
     return inputs, layers.Flatten(dtype="float32")(ops.cast(x, "float32"))
 
 
@@ -75,18 +79,24 @@ def keras_can_trace(name, policy):
 
 
 def assert_trains_quickly(build, policy, place, batch=None):
-    nullcuda.configure(copy_limit=65536, flag=0)  # Or a loop that asks a GPU would never end.
-
     def step(**options):
         model = compiled(build, policy, **options)
         return late_step(model, batch)
 
-    assert_is_quick(step(gpus=2, weights_device=place), step)
+    def plain_step():
+        try:
+            return step()
+        except tf.errors.InvalidArgumentError as error:
+            assert "tf2xla" in error.message or "unsupported operations" in error.message
+            return step(xla=False)  # Keras offers XLA some layers that it cannot compile.
+
+    assert_is_quick(step(gpus=2, weights_device=place), plain_step)
 
 
 @settings
 @pytest.mark.parametrize("names", in_groups(), ids=lambda names: f"{names[0]} to {names[-1]}")
 def test_layers(names, policy, place):
+    nullcuda.configure(copy_limit=65536, flag=0)  # Or a loop that asks a GPU would never end.
     names = [name for name in names if policy == "float32" or keras_can_trace(name, policy)]
     x = tuple(LAYERS[name].x[:4] for name in names)
     x = tuple(own.astype(str) if own.dtype == object else own for own in x)
