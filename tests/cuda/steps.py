@@ -10,12 +10,12 @@ import replicate
 from tests import nullcuda
 
 
-def compiled(build, policy="float32", xla="auto", optimizer="adam", **options):
+def compiled(build, policy="float32", xla="auto", optimizer="adam", scales=True, **options):
     """A parallel model, or with no options a plain one."""
     keras.config.set_dtype_policy(policy)
     model = replicate.to_multi_gpu(build, **options) if options else build()
     if "loss" in inspect.signature(getattr(model, "template", model).compile).parameters:
-        model.compile(optimizer, "mse", jit_compile=xla)
+        model.compile(optimizer, "mse", jit_compile=xla, auto_scale_loss=scales)
     else:
         model.compile()
     return model
@@ -60,11 +60,16 @@ def pageable(calls):
 def assert_is_quick(calls, plain_calls):
     """`plain_calls` gives plain Keras's step. It is asked only where ours needs an excuse."""
     assert of_kind(calls, "kernel") and not of_kind(calls, "error")
-    assert not of_kind(calls, "module"), "It was compiled again."
+    # TensorFlow loads a kernel at its first use, which in a branch may come at any step.
+    loads = [call.op for call in of_kind(calls, "module") if "case/branch" not in call.op]
+    assert not loads, "It was compiled again."
     waits = [
         call.op for call in of_kind(calls, "sync") if call.op and "edge_name=copy" not in call.op
     ]
     if stalls := waits + round_trips(calls):  # XLA waits for a value where TensorFlow sends it.
         plain, gpus = plain_calls(), len({call.device for call in of_kind(calls, "kernel")})
         usual = [call.op for call in of_kind(plain, "sync") if call.op] + round_trips(plain)
-        assert len(stalls) <= gpus * len(usual), (stalls, usual)
+        # What reads only weights runs on each GPU, and once more if it advances some state.
+        most = (gpus + any("whole_batch" in op for op in stalls)) * len(usual)
+        print(*sorted(stalls), "\nIn plain Keras:", *sorted(usual), sep="\n")
+        assert len(stalls) <= most

@@ -27,6 +27,7 @@ LAYERS["Conv2D with groups"] = Use((2, 2), USES["Conv2D"].x, {"groups": 2})
 # The first two need cuFFT and a solver. The others take a size from what a GPU has computed.
 BEYOND_NULL_CUDA = """
     MelSpectrogram RandomPerspective ContrastLimitedAdaptiveHistogramEqualization RandomCrop
+    RandomElasticTransform
     """.split()
 IN_A_MODEL = 12  # Layers share a model, as each model takes seconds to start.
 
@@ -37,7 +38,8 @@ def branch(name):
     dtype = "string" if use.x.dtype == object else use.x.dtype.name
     x = inputs = keras.Input(use.x.shape[1:], dtype=dtype)
     x = layers.Dense(x.shape[-1])(x) if use.differentiable else x
-    with tf.device("CPU:0"):  # which can compute a vocabulary's indices
+    # Only the CPU can compute a vocabulary's indices.
+    with tf.device("CPU:0" if name.endswith(("Lookup", "Vectorization")) else None):
         layer = getattr(layers, name.split()[0])(*arguments, **use.options)
     x = use.apply(layer, x)
     return inputs, layers.Flatten(dtype="float32")(ops.cast(x, "float32"))
@@ -78,18 +80,13 @@ def keras_can_trace(name, policy):
     return True
 
 
-def assert_trains_quickly(build, policy, place, batch=None):
+def assert_trains_quickly(build, policy, place, batch=None, plain_xla="auto"):
     def step(**options):
         model = compiled(build, policy, **options)
         return late_step(model, batch)
 
-    def plain_step():
-        try:
-            return step()
-        except tf.errors.InvalidArgumentError as error:
-            assert "tf2xla" in error.message or "unsupported operations" in error.message
-            return step(xla=False)  # Keras offers XLA some layers that it cannot compile.
-
+    # Keras's loss scaling would have the CPU scatter by ids that no GPU has computed.
+    plain_step = functools.partial(step, scales=False, xla=plain_xla)
     assert_is_quick(step(gpus=2, weights_device=place), plain_step)
 
 
@@ -101,7 +98,9 @@ def test_layers(names, policy, place):
     x = tuple(LAYERS[name].x[:4] for name in names)
     x = tuple(own.astype(str) if own.dtype == object else own for own in x)
     batch = x if x[1:] else x[0], np.ones((4, 2), "float32")
-    assert_trains_quickly(functools.partial(side_by_side, names), policy, place, batch)
+    # "auto" leaves most preprocessing uncompiled, so that is compared with Keras's own kernels.
+    xla = LAYERS[names[0]].differentiable and "auto"
+    assert_trains_quickly(functools.partial(side_by_side, names), policy, place, batch, xla)
 
 
 FAMILIES = """
