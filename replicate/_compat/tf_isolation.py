@@ -31,7 +31,9 @@ def isolated(function: AtomicFunction) -> Callable[[], AtomicFunction]:
         for side, name in ("Tin", "_input_hostmem"), ("Tout", "_output_hostmem"):
             types = enumerate(call.attr[side].list.type, start=side == "Tin")
             call.attr[name].list.i.extend([i for i, dtype in types if dtype in _ON_HOST])
-        target = definition.node_def.add(name="target", op="Const")
+        # A plain constant of text would be placed on the CPU, and be sent at each call.
+        target = definition.node_def.add(name="target", op="HostConst")
+        target.attr["_grappler_do_not_remove"].b = True  # Or it would become a plain one.
         target.attr["dtype"].type = tf.string.as_datatype_enum
         target.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(""))  # the caller's own device
         call.input.insert(0, f"{target.name}:output:0")
