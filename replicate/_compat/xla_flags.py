@@ -22,14 +22,15 @@ _serials = itertools.count()
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_cc.so.2")))
+def _library(part: str = "cc") -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), f"libtensorflow_{part}.so.2")))
 
 
 @functools.cache
 def _flags(variable: str) -> ctypes.Array[ctypes.c_void_p]:
-    vector = (ctypes.c_void_p * 3)()  # an empty std::vector
-    _library()[_LISTERS[variable]](vector, None)
+    """List the flags where TensorFlow reads them. In 2.19 the other library has an unread copy."""
+    name, vector = _LISTERS[variable], (ctypes.c_void_p * 3)()  # an empty std::vector
+    _library("framework" if hasattr(_library("framework"), name) else "cc")[name](vector, None)
     return vector
 
 

@@ -477,7 +477,7 @@ def test_keras_shuffle_can_be_given_seeds():
         class Noting(keras.Sequential):
             def train_step(self, data):
                 seen.extend(data.numpy()[:, 0])
-                return {}
+                return {"loss": 0.0}
 
         model, seen = Noting([layers.Identity()]), []
         model.compile(run_eagerly=True)
