@@ -40,7 +40,8 @@ def pytest_collection_modifyitems(config, items):
 
         def is_quick(item):
             name = item.nodeid.partition("@")[0]  # xdist adds the name of a test's group.
-            return quick & {name, name.partition("[")[0], name.partition("::")[0]}
+            is_listed = quick & {name, name.partition("[")[0], name.partition("::")[0]}
+            return is_listed and f"--deselect={name}" not in quick
 
         rest = (item for item in items if not is_quick(item))
         items[:] = sorted(rest, key=lambda item: bool(item.get_closest_marker("slow")))
