@@ -28,10 +28,12 @@ from tests import nullcuda
 A100 = nullcuda.DRIVER._replace(
     flops=100e12, memory=1.3e12, link=12e9, latency=3e-6, gpus_on_a_switch=2
 )
+WITH_BATCH_NORM = ["ResNet-50"]  # Mirrored takes each slice by itself.
 POLICY = "mixed_bfloat16"  # It suits an A100, and spares Mirrored the conditionals of loss scaling.
 SLOWDOWN = 20  # for each GPU, so that a small host keeps up with the simulation
 _MOVED = 2**16  # A longer copy moves no data, as a GPU's own engine would do that.
 _PACK = 2**25  # bytes
+_THREADS = 32
 
 
 @contextlib.contextmanager
@@ -57,6 +59,9 @@ ENTRANTS = {
     "Mirrored at its best": mirrored_at_best,
     "CPU": peers.ours,
     "Spread": functools.partial(peers.ours, weights_device="spread"),
+    "Spread, by slice": functools.partial(
+        peers.ours, weights_device="spread", sync_batch_norm=False
+    ),
 }
 
 
@@ -70,6 +75,8 @@ def copies(action: Callable[[], object]) -> int:
 
 
 def measure(name: str, entrant: str, gpus: int, only_start: bool) -> dict[str, float]:
+    # A thread waits while its GPU's queue is full, so a small host's few would serialise the GPUs.
+    tf.config.threading.set_inter_op_parallelism_threads(_THREADS)
     keras.config.set_dtype_policy(POLICY)
     nullcuda.configure(nullcuda.DRIVER, _MOVED)
     workload = FULL_SIZE[name]
@@ -114,7 +121,7 @@ def run(bench: Bench) -> None:
         one = in_own_process("", name, "Plain", 1)
         rows = [["Plain Keras, 1 GPU", 1.0, *figures(one), ""]]
         for gpus in sorted({2, 8} & set(bench.counts)):
-            for entrant in list(ENTRANTS)[1:]:
+            for entrant in list(ENTRANTS)[1 : None if name in WITH_BATCH_NORM else -1]:
                 with tempfile.TemporaryDirectory() as cache:
                     run_once = functools.partial(in_own_process, cache, name, entrant, gpus)
                     own, again = run_once(), "" if "Mirrored" in entrant else run_once("start")
