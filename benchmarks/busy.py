@@ -12,6 +12,7 @@ import tensorflow as tf
 class Busy(keras.layers.Layer):
     """An identity that takes time for each row, twice as much backward, and no CPU."""
 
+    per_example = True
     peak: ClassVar[collections.Counter] = collections.Counter()  # most passes ever at once
     _inside: ClassVar[collections.Counter] = collections.Counter()
     _lock = threading.Lock()

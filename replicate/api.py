@@ -28,7 +28,7 @@ def to_multi_gpu(
     devices: Sequence[str] | None = None,
     weights_device: str = "CPU:0",
     batch_size: int | None = None,
-    sync_batch_norm: bool = False,
+    sync_batch_norm: bool | None = None,
     stages: int | Sequence[str] | None = None,
     micro_batches: int | None = None,
     recompute: bool = False,
@@ -45,7 +45,9 @@ def to_multi_gpu(
             "spread" to share them out over the GPUs. With "auto", the first training step times
             the settings that fit, `recompute` included, and keeps the quickest.
         batch_size: The whole batch; passed to the function if it has such a parameter.
-        sync_batch_norm: Normalise over the whole batch, not over each replica's slice.
+        sync_batch_norm: Whether batch norm takes its statistics from the whole batch, as on one
+            device. By default it does, unless there are several `micro_batches`. With False each
+            replica normalises its own slice, which is quicker, and gives another result.
         stages: Spread each replica over several devices: their count, or the names of the
             layers to cut after.
         micro_batches: Run each replica's slice in this many parts, one at a time.
@@ -68,7 +70,7 @@ def to_multi_gpu(
     for name, count in (("batch_size", batch_size), ("micro_batches", micro_batches)):
         if count is not None:
             limits.check_count(name, count)
-    limits.check_flags(sync_batch_norm=sync_batch_norm, recompute=recompute, strict=strict)
+    limits.check_options(sync_batch_norm=sync_batch_norm, recompute=recompute, strict=strict)
     cuts = _stages_from(stages)
     replicas = device_lookup.into_replicas(
         device_lookup.choose(gpus, devices), cuts if isinstance(cuts, int) else len(cuts) + 1

@@ -227,6 +227,42 @@ def leaves_a_tensor(layer, x):
     return x
 
 
+def drawing(draw, *arguments):
+    return lambda layer, x: x + number(draw(tf.shape(x), *arguments, seed=layer.seeds)) / 4
+
+
+def drops(layer, x):
+    return keras.random.dropout(x, 0.3, seed=layer.seeds)
+
+
+def normalizes(layer, x):
+    return layer.norm(x, training=True) / 2
+
+
+def draws_categories(layer, x):
+    return x * number(keras.random.categorical(x[:, 0], 1, seed=layer.seeds))[:, None] / 3
+
+
+def draws_by_step(layer, x):
+    return x + tf.transpose(drawing(keras.random.normal)(layer, tf.transpose(x))) / 4
+
+
+def drops_on_a_condition(layer, x):
+    return tf.cond(layer.seeds.state[1] % 2 == 0, lambda: drops(layer, x), lambda: x / 2)
+
+
+# Each is a function of the layer and a tensor. One device's result depends on the whole batch.
+BATCH_WIDE = [
+    *[normalizes] * 5,
+    *(drops, draws_categories, draws_by_step, drops_on_a_condition),
+    *map(drawing, (keras.random.normal, keras.random.truncated_normal, keras.random.uniform)),
+    drawing(keras.random.randint, 0, 3),
+    drawing(keras.random.gamma, 2.0),
+    drawing(keras.random.beta, 2.0, 3.0),
+    drawing(keras.random.binomial, 3.0, 0.5),
+    lambda layer, x: x * keras.random.shuffle(x, seed=layer.seeds),
+    lambda layer, x: loop(x, x, 0, lambda h: tf.tanh(drops(layer, h))),
+]
 EFFECTS = [reads_then_assigns, assigns_twice, assigns_on_a_condition, counts, logs, leaves_a_tensor]
 
 
@@ -244,6 +280,7 @@ class Move(NamedTuple):
     update: object
     effect: object
     multiplies: bool
+    batch_wide: object = None
 
     @classmethod
     def drawn(cls, choose, made):
@@ -274,11 +311,19 @@ class RandomLayer(keras.Layer):
     def __init__(self, seed, **kwargs):
         super().__init__(**kwargs)
         choose, self.calls, self.log, self.left = random.Random(seed), 0, [], 0.0
-        vars(self)["moves"] = tuple(Move.drawn(choose, n + 1) for n in range(choose.randint(2, 4)))
+        moves = [Move.drawn(choose, n + 1) for n in range(choose.randint(2, 4))]
+        extras = (choose.choice([*BATCH_WIDE, *[None] * 2 * len(BATCH_WIDE)]) for _ in moves)
+        vars(self)["moves"] = tuple(
+            move._replace(batch_wide=extra) for move, extra in zip(moves, extras, strict=True)
+        )
+        self.seeds = keras.random.SeedGenerator(seed)
+        self.norm = keras.layers.BatchNormalization(epsilon=0.1)
 
     def build(self, shape):
         self.kernel = self.add_weight((WIDTH, WIDTH), keras.initializers.GlorotUniform(0))
         self.state = self.add_weight((WIDTH,), "zeros", trainable=False)
+        self.norm.build(shape)
+        self.norm.trainable = any(move.batch_wide is normalizes for move in self.moves)
 
     def compute_output_shape(self, shape):
         return shape
@@ -287,6 +332,8 @@ class RandomLayer(keras.Layer):
         made = [x]
         for move in self.moves:
             x = Move.in_a_view(move, x, made[move.other])
+            if move.batch_wide:
+                x = tf.ensure_shape(move.batch_wide(self, x), x.shape)
             if move.penalty:
                 self.add_loss(move.penalty(x))
             if move.update:
@@ -457,6 +504,10 @@ PLACEMENTS = [
 SWITCHES = ["all", *(shortcut.value for shortcut in shortcuts.Shortcut)]
 
 
+def draws(seed):
+    return any(move.batch_wide not in (None, normalizes) for move in RandomLayer(seed).moves)
+
+
 class NotAProgram(Exception):
     """Keras itself cannot run it, or gets no finite result."""
 
@@ -489,12 +540,13 @@ def check(seed):
         return found if is_fit else (found, model.get_weights(), layer.calls, len(layer.log))
 
     try:
-        want = results(reference(build))
+        # XLA draws other numbers, so where that matters both sides must choose alike.
+        want = results(seeded(build)() if draws(seed) else reference(build))
         assert_close(want, want)
     except Exception as error:
         raise NotAProgram from error
     with our_warnings() as notices, mock.patch.dict(os.environ, {shortcuts.VARIABLE: switch}):
-        got = results(parallelize(seeded(build), count, **options))
+        got = results(parallelize(seeded(build), count, sync_batch_norm=True, **options))
     assert_close(want, got, 2e-4)
     return notices
 

@@ -12,6 +12,7 @@ import replicate
 import replicate.dask
 from tests.data.make_format_1 import compiled, fit
 from tests.data.make_mid_epoch_backup import callbacks
+from tests.parts import floats
 from tests.rig import HOST, KERAS, ROOT, assert_close, devices_of, needs_gpus, on
 
 FORMAT_1 = ROOT / "tests/data/format_1"
@@ -25,7 +26,7 @@ RELEASED = {
     "profile": "parallel, x, y=None, batch_size=None",
     "simulate_gpus": "n, *, memory_limit=1024",
     "to_multi_gpu": "model, gpus=None, *, devices=None, weights_device='CPU:0', batch_size=None, "
-    "sync_batch_norm=False, stages=None, micro_batches=None, recompute=False, strict=False",
+    "sync_batch_norm=None, stages=None, micro_batches=None, recompute=False, strict=False",
     "verify": "parallel, x, y=None, sample_weight=None",
     "dask.dataset": "x, y=None, sample_weight=None, *, batch_size=32, shuffle=None, seed=None, "
     "chunks_at_once=2, drop_remainder=False",
@@ -118,7 +119,16 @@ def test_a_pickle_that_chooses_its_settings():
     assert model.__reduce__()[1][1]["auto"] is True
 
 
-@pytest.mark.parametrize("name", ["mid_epoch_backup", "format_3/backup"])
+@needs_gpus
+@needs_the_keras_that_saved
+def test_a_pickle_of_the_earlier_default_still_normalises_each_slice():
+    model = pickle.loads((ROOT / "tests/data/format_4/parallel.pickle").read_bytes())
+    x = floats(*model.input_shape[1:], rows=8)
+    halves = [model.template(half, training=True) for half in np.split(x, 2)]
+    assert_close(np.concatenate(halves), model(x, training=True))
+
+
+@pytest.mark.parametrize("name", ["mid_epoch_backup", "format_3/backup", "format_4/backup"])
 def test_a_backup_from_the_middle_of_an_epoch(name, tmp_path):
     folder = shutil.copytree(ROOT / "tests/data" / name, tmp_path / "old")
     resumed, unbroken = compiled(**on(2)), compiled(**on(2))

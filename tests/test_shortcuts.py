@@ -10,6 +10,7 @@ from replicate._compat import keras_variables, tf_transfers
 from replicate.diagnostics import check, shortcut_trial
 from replicate.frontend import step_function
 from replicate.parameters import wide_layers
+from replicate.plan import scheduler
 from replicate.runtime import (
     batch_run,
     calls,
@@ -21,7 +22,7 @@ from replicate.runtime import (
     table_update,
     weight_cache,
 )
-from replicate.tracing import tracer
+from replicate.tracing import batch_norm, tracer
 from replicate.util.shortcuts import VARIABLE, Shortcut
 from tests.parts import X, Y, mlp
 from tests.rig import DEVICES, assert_acts_alike, needs_gpus, parallelize, slow
@@ -69,6 +70,8 @@ def spy_on_shortcuts(monkeypatch):
     spy(Shortcut.SENDS, tf_transfers, "send")
     spy(Shortcut.ORDER, planner, "ordered")
     spy(Shortcut.PACKING, calls, "_traffic", lambda args, _: args[0].policy.packs)
+    spy(Shortcut.PEER_SUMS, scheduler, "all_reduce")
+    spy(Shortcut.POOLED_MOMENTS, batch_norm, "cast_apart")
     spy(Shortcut.PREFETCH, prefetch.Prefetcher, "inputs", gave_something)
     spy(Shortcut.WEIGHT_CACHE, weight_cache.WeightCache, "tensors")
     spy(Shortcut.EARLY_UPDATE, batch_run.BatchRun, "train")

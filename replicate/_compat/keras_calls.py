@@ -58,6 +58,10 @@ def call_arguments() -> dict[str, Any]:
     return {name: value for name, value in values.items() if name != "entry_layer"}
 
 
+def is_in_call() -> bool:
+    return global_state.get_global_attribute("current_call_ctx") is not None
+
+
 @contextlib.contextmanager
 def keeping_call_arguments() -> Iterator[None]:
     """Undo any change to the call's arguments, such as `training`, if the code inside fails."""
@@ -109,7 +113,9 @@ def claim_loss(layers: Sequence[keras.Layer], loss: tf.Tensor) -> keras.Layer:
 def own_moments(
     layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    return type(layer)._moments(layer, inputs, mask)
+    """Return the statistics of these inputs alone."""
+    with overridden(layer, synchronized=False):
+        return type(layer)._moments(layer, inputs, mask)
 
 
 def with_moments(layer: keras.Layer, moments: Callable[..., tuple[tf.Tensor, tf.Tensor]]) -> Scope:

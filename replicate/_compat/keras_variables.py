@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import keras
+import numpy as np
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import global_seed_generator
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.ops.resource_variable_ops import (
@@ -115,6 +117,17 @@ def global_seed() -> keras.Variable:
         state = global_seed_generator().state
     random.setstate(python_state)
     return state
+
+
+def of_no_model(value: np.ndarray, name: str) -> keras.Variable:
+    """Make a variable on the CPU that has its value at once, whatever scopes are open."""
+    scope = global_state.get_global_attribute("stateless_scope")
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        with tf.init_scope(), tf.device("CPU:0"), created_at_once():
+            return keras.Variable(value, dtype=value.dtype.name, trainable=False, name=name)
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
 
 
 def note_access(variable: keras.Variable) -> None:

@@ -22,6 +22,11 @@ def compiles(function: tf.types.experimental.PolymorphicFunction) -> bool:
     return bool(function._jit_compile)
 
 
+def is_compiled_call(op: tf.Operation) -> bool:
+    attributes = op.node_def.attr
+    return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
+
+
 class _PartOfGraph:
     """This object shows some of a graph's ops as if they were a whole graph."""
 

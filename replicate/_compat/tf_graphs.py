@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.framework import func_graph, op_callbacks
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import control_flow_ops, control_flow_util, script_ops
@@ -16,22 +17,28 @@ VARIABLE = "variable"
 GRADIENT_ATTRIBUTE = "_gradient_op_type"  # It names the gradient function that an op was given.
 
 
-def is_loop(graph: tf.Graph) -> bool:
-    return isinstance(graph, control_flow_graphs.WhileBodyFuncGraph)
-
-
 def is_control_flow(graph: tf.Graph) -> bool:
     return isinstance(graph, control_flow_graphs.ControlFlowFuncGraph)
 
 
-def loop_counter(body: tf.Graph) -> tf.Tensor:
-    """Return the tensor that counts the loop's turns, while its body is being traced."""
-    return body.get_operations()[0].outputs[0]
+def function_of(graph: tf.Graph) -> tf.Graph:
+    """Return the graph of the function that this one belongs to, as a loop's body may."""
+    return function_of(graph.outer_graph) if is_control_flow(graph) else graph
+
+
+class _OwnGraph(func_graph.FuncGraph):
+    """This library traces into it, and not the user."""
+
+
+def is_within_own(graph: tf.Graph | None) -> bool:
+    """Tell whether `new_graph` made the graph, or one that it is traced in."""
+    outer = getattr(graph, "outer_graph", None)
+    return isinstance(graph, _OwnGraph) or (outer is not None and is_within_own(outer))
 
 
 def new_graph(name: str) -> tf.Graph:
     """Make a graph that can capture the tensors around it."""
-    graph = func_graph.FuncGraph(name)
+    graph = _OwnGraph(name)
     graph._add_control_dependencies = True  # or its loops and conditionals drop their effects
     return graph
 
@@ -47,6 +54,23 @@ def is_tracing(graph: tf.Graph) -> bool:
 
 def set_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
     op._update_input(position, tensor)
+
+
+def redirect_readers(old: tf.Tensor, new: tf.Tensor) -> None:
+    for reader in old.consumers() if old is not new else []:
+        for position in [i for i, given in enumerate(reader.inputs) if given is old]:
+            set_input(reader, position, new)
+
+
+def pass_constants_in(op: tf.Operation) -> None:
+    """Let XLA's constants reach into a loop or a conditional that was not traced for XLA."""
+    op._set_attr("_xla_propagate_compile_time_consts", tf.compat.v1.AttrValue(b=True))
+
+
+def new_variable(like: tf.Tensor) -> tf.Tensor:
+    """Return a handle that the graph at hand makes for itself."""
+    name = context.anonymous_name()
+    return tf.raw_ops.VarHandleOp(dtype=like.dtype, shape=like.shape, shared_name=name)
 
 
 def handle_data(tensor: tf.Tensor) -> bytes:

@@ -11,6 +11,7 @@ from replicate.cluster import agreement, batches, packing, settings
 from replicate.cluster.connection import Connection
 from replicate.parameters import layer_traits, owners
 from replicate.parameters.optimizer_state import optimizers_of
+from replicate.tracing import tf_random
 from replicate.util.notices import warn
 
 _ROUNDINGS = 8  # in one update of one element, at most
@@ -23,7 +24,7 @@ def take_chiefs(connection: Connection, template: keras.Model, optimizers: bool 
         agreement.check_same(connection, "ways to train", settings.of_training(template))
     variables = _variables(template, optimizers)
     agreement.check_same(connection, "models", map(_described, variables))
-    variables.append(keras_variables.global_seed())
+    variables += [keras_variables.global_seed(), tf_random.state()]
     _assign(variables, _chiefs(connection, variables))
 
 

@@ -13,7 +13,7 @@ from replicate.diagnostics.few_steps import FewSteps
 from replicate.diagnostics.observations import GRADIENTS, Observation, epsilon
 from replicate.diagnostics.one_step import BackwardPass, ForwardPass
 from replicate.diagnostics.sides import OnReplicas, Side
-from replicate.frontend import paper, routing, scratch_traces, step_state
+from replicate.frontend import routing, scratch_traces, step_state
 from replicate.frontend.dry_run import dry_run
 from replicate.frontend.step_state import Resource, SavedState
 from replicate.frontend.steps import is_stock_method
@@ -58,14 +58,20 @@ class _Verification:
         self._save_state()
 
     def report(self) -> report.Report:
-        rows = paper.Workload("train_step", self._data).rows or 1
-        with Side(self._parallel, rows) as one_device:
+        if self._parallel._engine.options.normalizes_slices and layer_traits.trains_batch_norm(
+            self._template
+        ):
+            self._remarks.append(
+                "Batch norm takes each slice by itself, which one device does not. To compare the "
+                "rest, pass `sync_batch_norm=True`."
+            )
+        with Side(self._parallel) as one_device:
             parts = self._parts(one_device)
             while self._overflows(want := self._observe(parts)):
                 self._scale /= 16
             nudged = (self._observe(parts, seed) for seed in range(1, 1 + _NUDGES))
             rounding = report.rounding(want, nudged)
-        with OnReplicas(self._parallel, rows) as replicas:
+        with OnReplicas(self._parallel) as replicas:
             got = self._observe(self._parts(replicas))
         return report.compare(want, got, rounding, self._epsilon, self._remarks)
 

@@ -32,11 +32,7 @@ class FewSteps:
     def observe(self, into: Observation) -> None:
         """Predict, train, and predict again, so that any stale copy of a weight shows."""
         template, metrics = self._template, set(map(id, self._template.metrics_variables))
-        state = [
-            variable
-            for variable in layer_traits.variables_of(template)
-            if id(variable) not in metrics and not keras_variables.is_seed(variable)
-        ]
+        state = [v for v in layer_traits.variables_of(template) if id(v) not in metrics]
         self._note_predictions(into, "outputs")
         if self._train:
             before = list(map(_value, state))

@@ -18,6 +18,7 @@ from replicate.model import ParallelModel
 from replicate.parameters import layer_traits, xla_support
 from replicate.parameters.owners import bytes_of
 from replicate.plan.omissions import Omit
+from replicate.runtime.engine import Engine
 from replicate.runtime.errors import is_for_want_of_memory
 from replicate.runtime.process_group import ProcessGroup
 from replicate.tracing.tensors import Nest, leading_size, tensors_in
@@ -82,10 +83,22 @@ def profile(
         peaks |= {gpu: tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in gpus}
         omitted = Omit.UPDATE, Omit.UPDATE | Omit.COPIES
         without_update, compute = (trial.seconds(parallel._new_training_step(o)) for o in omitted)
+        exchanges = None
+        if _waits_for_batch_norm(engine):
+            exchanges = max(whole - trial.seconds(parallel._new_training_step(Omit.EXCHANGES)), 0)
         one_gpu = _on_one_gpu(parallel, batch)
-    timings = Timings(input_seconds, _is_prefetched(dataset), whole, without_update, compute)
+    timings = Timings(
+        input_seconds, _is_prefetched(dataset), whole, without_update, compute, exchanges
+    )
     trained = sum(map(bytes_of, parallel.trainable_weights))
-    return report(timings, peaks, engine.options, work.rows or 1, trained, one_gpu)
+    rows = work.rows or 1
+    fewest = min(engine.slices(rows).sizes)
+    return report(timings, peaks, engine.options, rows, fewest, trained, one_gpu)
+
+
+def _waits_for_batch_norm(engine: Engine) -> bool:
+    is_whole = not engine.options.normalizes_slices and len(engine.slices(0).sizes) > 1
+    return is_whole and layer_traits.trains_batch_norm(engine.template)
 
 
 def _check(parallel: ParallelModel, batch_size: int | None) -> None:

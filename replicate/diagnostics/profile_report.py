@@ -10,6 +10,7 @@ from replicate.util import units
 
 _WORTH_MENDING = 0.15  # of the step
 _WORTH_SPREADING = 2**20  # Fewer bytes of weights take no time to copy or to update.
+_ENOUGH_TO_NORMALIZE = 16  # samples. Statistics of fewer cost accuracy.
 _MEANINGS = {
     "input": "the devices wait for the next batch",
     "compute": "the forward and backward passes",
@@ -46,6 +47,7 @@ class Timings:
     whole: float  # This is the step on a batch that is at hand.
     without_update: float
     compute: float
+    exchanges: float | None = None  # of batch norm's statistics, which count among the copies
 
     def parts(self) -> dict[str, float]:
         """Return what each part adds to the step. Noise must not make one negative."""
@@ -64,10 +66,11 @@ def report(
     peaks: dict[str, int],
     options: Options,
     rows: int,
+    fewest: int,
     trained: int,
     one_gpu: float | str,
 ) -> Profile:
-    """`trained` is the size of the trainable weights, in bytes.
+    """`fewest` is the rows of the smallest slice, and `trained` the bytes of trainable weights.
 
     `one_gpu` is plain Keras's seconds for as many rows, or the reason that there are none.
     """
@@ -79,6 +82,8 @@ def report(
         lines.append(
             f"  {name:<8}{units.duration(seconds):>10} {seconds / step:4.0%}  {_MEANINGS[name]}"
         )
+    if timings.exchanges is not None:
+        lines.append(_of_exchanges(timings.exchanges, step, fewest))
     if isinstance(one_gpu, str):
         lines.append(f"There is no speed-up over one GPU to give, because {one_gpu}.")
     else:
@@ -96,6 +101,14 @@ def report(
     )
     lines.append(f"Most likely to help: {_advice(target, timings, options, has_room, trained)}")
     return Profile(step, peaks, bottleneck, "\n".join(lines))
+
+
+def _of_exchanges(seconds: float, step: float, fewest: int) -> str:
+    cost = f"Batch norm's exchanges of statistics take {units.duration(seconds)}"
+    cost += f", or {seconds / step:.0%} of the step."
+    if fewest < _ENOUGH_TO_NORMALIZE:
+        return cost
+    return f"{cost} `sync_batch_norm=False` saves that, but gives another result."
 
 
 def _advice(part: str, timings: Timings, options: Options, has_room: bool, trained: int) -> str:

@@ -27,7 +27,7 @@ def _model() -> keras.Model:
     frozen = layers.Dense(_WIDTH, "tanh", trainable=False)(x)
     wide = layers.Dense(8, "tanh")(_Halved()(layers.Dense(2 * _WIDTH + 64, "tanh")(frozen)))
     looked_up = layers.Flatten()(layers.Embedding(_WORDS, 4)(words))
-    return keras.Model([x, words], layers.Dense(1)(wide + looked_up))
+    return keras.Model([x, words], layers.Dense(1)(layers.BatchNormalization()(wide + looked_up)))
 
 
 def _program(model: keras.Model, jit_compile: bool | str) -> Iterator[tuple[str, np.ndarray]]:

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from replicate.diagnostics import fairness
-from replicate.frontend import routing, scratch_traces, step_state
+from replicate._compat import tf_graphs
+from replicate.frontend import own_draws, routing, scratch_traces, step_state
 from replicate.frontend.step_function import StepFunction
 from replicate.frontend.steps import Steps
 from replicate.model import ParallelModel
@@ -17,38 +17,38 @@ from replicate.runtime import calls
 from replicate.runtime.options import Request
 from replicate.runtime.tape import recorded_outputs
 from replicate.tracing import trace
+from replicate.tracing.draws import Numbers
 from replicate.tracing.tensors import Nest
 from replicate.util.overrides import Scope, current, overridden
 
 
 class Side:
-    """This is one device. It normalises the slices that the replicas do."""
+    """This is one device."""
 
-    def __init__(self, parallel: ParallelModel, rows: int) -> None:
+    def __init__(self, parallel: ParallelModel) -> None:
         self.template, self._engine = parallel.template, parallel._engine
-        self._model, self._rows = self.template, rows
+        self._model, self._jit_compile = self.template, parallel._steps.jit_compile
         self._stack = contextlib.ExitStack()
-        self.own_graphs = {"subgraph"}  # By their names, these are not kept, and have no noise.
+        self._scratch: set[str] = set()  # the names of the functions that are not kept
 
     def __enter__(self) -> "Side":
         """Open a scope for all that is traced or run on this side."""
-        self.own_graphs |= self._stack.enter_context(scratch_traces.uncached(self.template))
+        self._scratch |= self._stack.enter_context(scratch_traces.uncached(self.template))
         self._stack.enter_context(self._prepared())
-        self._stack.enter_context(fairness.without_noise(self.own_graphs))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     def _prepared(self) -> Scope:
-        is_whole = self._engine.options.sync_batch_norm
-        sizes = [self._rows] if is_whole else self._engine.slices(self._rows).sizes
-        return fairness.normalizing_slices(self.template, sizes)
+        """Have it draw as the steps do. It is never compiled, as XLA cannot reach the host."""
+        numbers = Numbers.of(self.template, self._jit_compile)
+        return own_draws.rewritten(numbers, lambda graph: graph.name in self._scratch)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Note that the graph at hand is thrown away. Every trace starts from the same model."""
-        self.own_graphs.add(fairness.function_name(tf.compat.v1.get_default_graph()))
+        self._scratch.add(tf_graphs.function_of(tf.compat.v1.get_default_graph()).name)
         with step_state.keeping_attributes(self.template):
             yield
 
@@ -88,22 +88,26 @@ class Side:
 
 
 class OnReplicas(Side):
-    def __init__(self, parallel: ParallelModel, rows: int) -> None:
-        super().__init__(parallel, rows)
+    def __init__(self, parallel: ParallelModel) -> None:
+        super().__init__(parallel)
         self._model: keras.Model = parallel
-        # These are apart from the model's own, which must not keep traces that have no noise.
+        # These are apart from the model's own, which must not keep the traces that are made here.
         self._steps = Steps(self._engine, parallel._steps.jit_compile)
 
     def _prepared(self) -> Scope:
         return overridden(self._model, _steps=self._steps)
 
     def placed(self) -> Scope:
-        return routing.of_template(self._engine, Request())
+        return routing.of_template(self._engine, self._request())
+
+    def _request(self) -> Request:
+        """Ask for the numbers that the steps draw, and compile nothing."""
+        return Request(self._jit_compile, uncompiled=True)
 
     def call(self, function: Callable[[Nest], Nest], x: Nest) -> Nest:
         try:
             run = calls.prepare(
-                self._engine, function, (x,), Request(), self.template, penalties=False
+                self._engine, function, (x,), self._request(), self.template, penalties=False
             )
         except (calls.MustRunAsWritten, calls.OtherDevices, trace.Unspreadable):
             return function(x)  # Routing then spreads what it can.

@@ -30,7 +30,7 @@ _STEP_SECONDS = 0.03  # The race takes as many rows as keep one GPU busy for thi
 
 
 def parallel_model(build: Callable[[], keras.Model], gpus: list[str], place: str) -> ParallelModel:
-    options = Options(Layout(hardware.HOST, tuple(zip(gpus))), sync_batch_norm=True)
+    options = Options(Layout(hardware.HOST, tuple(zip(gpus))))
     with tf.device(hardware.HOST), deferred.initial_values():
         template = build()
     return ParallelModel(template, options.with_weights_on(place), ProcessGroup())

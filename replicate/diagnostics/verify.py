@@ -15,9 +15,6 @@ def verify(parallel: ParallelModel, x: Any, y: Any = None, sample_weight: Any = 
     `fit` does, and predicts again. A difference passes if one device's own rounding explains it.
     NaN never passes.
 
-    The two intended differences are taken out: random draws are held fixed on both sides,
-    and the one device normalises the same slices that the replicas do.
-
     Args:
         parallel: The result of `to_multi_gpu`. If it is not compiled, gradients are taken of
             the outputs' mean square.

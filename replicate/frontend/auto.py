@@ -126,7 +126,7 @@ class _Chooser:
         if self._update_seconds < _NEGLIGIBLE * seconds and not times[1:]:
             times.append(f"at least {units.duration(seconds - self._update_seconds)} on the CPU")
         reason = f"weights {_words(options)} (a step takes {', and '.join(times)})"
-        return self._make() if self._trial.has_drawn else step, reason
+        return step, reason
 
 
 def _words(options: Options) -> str:

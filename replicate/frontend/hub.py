@@ -9,26 +9,25 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, keras_variables, tf_variables
-from replicate.frontend import out_of_memory, paper, routing, staged_generation
+from replicate.frontend import out_of_memory, paper, routing, sampling, staged_generation
+from replicate.frontend.sampling import Outcome, Part, Stops
 from replicate.ir.layout import Layout
-from replicate.parameters import owners, xla_support
+from replicate.parameters import layer_traits, owners, xla_support
 from replicate.runtime import calls, capacity
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
 from replicate.runtime.slices import slice_sizes
 from replicate.runtime.tape import recorded_outputs
 from replicate.runtime.weight_cache import CacheUser
-from replicate.tracing import noise, trace
-from replicate.tracing.tensors import Nest, filled, tensors_in
+from replicate.tracing import trace
+from replicate.tracing.tensors import Nest, tensors_in
 from replicate.tracing.user_code import UserCode
 
 MAKER = "make_generate_function"
 FUNCTION = "generate_function"
-Stops = tuple[int, ...] | None
 
 
 def generates_text(model: keras.Model) -> bool:
@@ -43,7 +42,7 @@ class Generator:
     def __init__(self, engine: Engine, jit_compile: bool | str) -> None:
         self._engine, self._template, self._jit_compile = engine, engine.template, jit_compile
         self._state: Hashable = None
-        self._functions: dict[Hashable, Callable[[Nest], Nest]] = {}
+        self._functions: dict[Hashable, Callable[..., Outcome]] = {}
         self._user = CacheUser()
         self._seed_copies: dict[int, list[tf.Variable]] = {}  # by the number of the slice
 
@@ -58,44 +57,51 @@ class Generator:
         with out_of_memory.explained(engine, lambda: work), tf.device(engine.layout.host):
             inputs = keras.tree.map_structure(_as_tensor, inputs)
             stops = None if stop_token_ids is None else tuple(map(int, stop_token_ids))
-            key = stops, _stops_in_padding(inputs, stops)
-            if key not in self._functions:
-                self._functions[key] = self._function(*key)
+            if template.run_eagerly:
+                with routing.of_own_code(engine, Request(), "generate"):
+                    return template.generate_step(inputs, stops)
+            replicas = self._replicas(inputs, stops)
+            rows = tensors_in(inputs)[0].shape[0]
+            counts = tuple(count for count in slice_sizes(rows, len(replicas), 1) if count)
+            if (key := (stops, counts)) not in self._functions:
+                by_slice = functools.partial(self._by_slice, stops, counts, replicas)
+                self._functions[key] = tf.function(by_slice, autograph=False)
             with engine.weight_cache.running(self._user):
-                return self._functions[key](inputs)
+                return sampling.as_one_loop(template, inputs, counts, self._functions[key])
 
-    def _function(self, stops: Stops, is_coupled: bool) -> Callable[[Nest], Nest]:
+    def _replicas(self, inputs: Nest, stops: Stops) -> Sequence[tuple[str, ...]]:
+        """Return the replicas that can each take a slice of these prompts."""
+        engine, template = self._engine, self._template
+        if effect := UserCode(template).effect:  # Each replica may need a trace of its own.
+            cause = f"The Python code of '{template.name}' {effect}"
+            way_out = "keep side effects out of `call`"
+        elif not layer_traits.is_stock_code(type(template.sampler)):
+            cause = f"The sampler {type(template.sampler).__name__} may look at the whole batch"
+            way_out = "use one of KerasHub's own"
+        elif sampling.stops_in_padding(inputs, stops):
+            cause = "The prompts' padding holds a stop token, which would end a slice early"
+            way_out = "pad with another token"
+        else:
+            return engine.layout.replicas
+        first, *others = engine.layout.replicas
+        if others:
+            engine.notices.give(
+                f"{cause}, so `generate` runs once, on {first[0]}. To spread it, {way_out}."
+            )
+        return [first]
+
+    def _by_slice(
+        self,
+        stops: Stops,
+        counts: tuple[int, ...],
+        replicas: Sequence[tuple[str, ...]],
+        inputs: Nest,
+        shortest: tf.Tensor | None,
+        least_turns: tf.Tensor,
+    ) -> Outcome:
         engine = self._engine
-
-        def layer_by_layer(inputs: Nest) -> Nest:
-            with routing.of_own_code(engine, Request(), "generate"):
-                return self._template.generate_step(inputs, stops)
-
-        if self._template.run_eagerly:
-            return layer_by_layer
-        effect = UserCode(self._template).effect  # Each replica may need a trace of its own.
-        replicas = engine.layout.replicas[: 1 if is_coupled or effect else None]
-        if effect and len(replicas) < len(engine.layout.replicas):
-            engine.notices.give(
-                f"The Python code of '{self._template.name}' {effect}, so `generate` runs once, on "
-                f"{replicas[0][0]}. To spread it, keep side effects out of `call`."
-            )
-        elif len(replicas) < len(engine.layout.replicas):
-            engine.notices.give(
-                f"The prompts' padding holds a stop token, which would end a slice early, so "
-                f"`generate` runs once, on {replicas[0][0]}. To spread it, pad with another token."
-            )
-        return tf.function(lambda inputs: self._by_slice(inputs, stops, replicas), autograph=False)
-
-    def _by_slice(self, inputs: Nest, stops: Stops, replicas: Sequence[tuple[str, ...]]) -> Nest:
-        engine, rows = self._engine, tensors_in(inputs)[0].shape[0]
-        counts = [count for count in slice_sizes(rows, len(replicas), 1) if count]
         with tf.device(engine.layout.host):
-            columns = [
-                tf.split(t, counts) if t.shape[:1] == [rows] else [t] * len(counts)
-                for t in tensors_in(inputs)
-            ]
-        slices = [filled(inputs, own) for own in zip(*columns, strict=True)]
+            slices = sampling.parts(inputs, counts, shortest, least_turns)
         needed = _bytes_in_a_loop(self._template)
         fits = needed <= capacity.FULL * engine.capacity.total and not engine.options.recompute
         run = self._as_one_call if fits and engine.layout.stages == 1 else self._token_by_token
@@ -104,22 +110,23 @@ class Generator:
         except trace.Untraceable as failure:  # Keras would trace it too, and show this error.
             raise failure.__cause__ or failure from None
         with tf.device(engine.layout.host):
-            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+            return sampling.joined(self._template.sampler, results, counts)
 
     def _token_by_token(
-        self, slices: list[Nest], stops: Stops, replicas: Sequence[tuple[str, ...]]
-    ) -> list[Nest]:
+        self, slices: list[Part], stops: Stops, replicas: Sequence[tuple[str, ...]]
+    ) -> list[Outcome]:
         host, results, compiled = self._engine.layout.host, [], self._compiles()
         # Loops that shared the sampler's seeds would run one after another.
         seeds = [[], *(self._own_seeds(number) for number in range(1, len(slices)))]
         for own, stages, own_seeds in zip(slices, replicas, seeds, strict=False):
             engine = self._engine.of_one_replica(Layout(host, (stages,)), host)
+            step = functools.partial(sampling.generate_step, self._template, stops, own)
             with keras_variables.stored_in(own_seeds):
-                results.append(staged_generation.generate_step(engine, own, stops, compiled))
+                results.append(staged_generation.generate_step(engine, step, compiled))
         return results
 
     def _own_seeds(self, number: int) -> list[tuple[keras.Variable, tf.Variable]]:
-        """Pair each of the sampler's seeds with a copy that is set to that slice's stream."""
+        """Pair each of the sampler's seeds with a copy for that slice."""
         seeds = self._template.sampler.variables
         if number not in self._seed_copies:
             with tf.init_scope(), tf.device(self._engine.layout.host):
@@ -127,12 +134,12 @@ class Generator:
                 self._seed_copies[number] = list(map(tf_variables.mark_as_scratch, copies))
         pairs = list(zip(seeds, self._seed_copies[number], strict=True))
         for seed, copy in pairs:
-            copy.assign(noise.on_stream(tf.convert_to_tensor(seed), number))
+            copy.assign(tf.convert_to_tensor(seed))
         return pairs
 
     def _as_one_call(
-        self, slices: list[Nest], stops: Stops, replicas: Sequence[tuple[str, ...]]
-    ) -> list[Nest]:
+        self, slices: list[Part], stops: Stops, replicas: Sequence[tuple[str, ...]]
+    ) -> list[Outcome]:
         """Plan each slice's whole loop as one call, on a GPU that holds all the weights."""
         host, template = self._engine.layout.host, self._template
         layouts = [Layout(host, (stages,)) for stages in replicas]
@@ -140,7 +147,7 @@ class Generator:
         request = staged_generation.request_for(self._compiles())
         request.planners = {}  # Slices of one shape share a trace.
         request.tables_on_device = True  # The loop needs them there anyway.
-        step = functools.partial(template.generate_step, stop_token_ids=stops)
+        step = functools.partial(sampling.generate_step, template, stops)
         with engine.lock, tf.device(host):
             # All read the sampler's seed before any assigns it, so none waits for another.
             for number, (own, layout) in enumerate(zip(slices, layouts, strict=False)):
@@ -151,6 +158,8 @@ class Generator:
             return [recorded_outputs(run, differentiable=False) for run in runs]
 
     def _compiles(self) -> bool:
+        if self._template.sampler.variables:  # XLA draws other tokens from a seed.
+            return xla_support.keras_would_compile(self._template, self._jit_compile)
         layers = keras_graphs.layers_in(self._template)
         return bool(self._jit_compile) and all(map(xla_support.supports_xla, layers))
 
@@ -169,19 +178,6 @@ def _bytes_in_a_loop(model: keras.Model) -> int:
         if weight.dtype != layer.compute_dtype or getattr(layer, "lora_enabled", False):
             total += 2 * math.prod(weight.shape) * tf.as_dtype(layer.compute_dtype).size
     return total
-
-
-def _stops_in_padding(inputs: Nest, stops: Stops) -> bool:
-    """Tell whether a prompt's padding holds a stop token.
-
-    KerasHub takes such a row for finished, until it has been written over.
-    """
-    prefix = "decoder_" if "decoder_token_ids" in inputs else ""
-    tokens, mask = inputs.get(f"{prefix}token_ids"), inputs.get(f"{prefix}padding_mask")
-    tokens = inputs.get("predict_token_ids", tokens)  # RWKV7's sampler fills these.
-    if stops is None or tokens is None or mask is None:
-        return False
-    return bool(np.isin(tokens.numpy()[mask.numpy() == 0], stops).any())
 
 
 def _as_tensor(leaf: Nest) -> tf.Tensor | None:

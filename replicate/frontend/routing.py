@@ -21,7 +21,7 @@ from replicate._compat import (
     tf_graphs,
     tf_tapes,
 )
-from replicate.frontend import out_of_memory, paper
+from replicate.frontend import out_of_memory, own_draws, paper
 from replicate.parameters import layer_traits
 from replicate.runtime import calls
 from replicate.runtime.device_functions import Between
@@ -29,6 +29,7 @@ from replicate.runtime.engine import Engine
 from replicate.runtime.options import Request
 from replicate.runtime.tape import recorded_outputs
 from replicate.tracing import trace
+from replicate.tracing.draws import Numbers
 from replicate.tracing.tensors import Nest
 from replicate.util.notices import ON_ONE_DEVICE, logger
 from replicate.util.overrides import Scope, current, holding, overridden
@@ -115,6 +116,8 @@ def of_own_code(
             stack.enter_context(tf_graphs.rewriting_ops(between.note))
         else:
             stack.enter_context(tf.compat.v1.get_default_graph().device(between))
+            numbers = Numbers.of(engine.template, request.jit_compile)
+            stack.enter_context(own_draws.rewritten(numbers))
         yield
     if cause is not None:
         return _note_running_as_written(engine, name, cause, is_heavy=bool(between.heavy))

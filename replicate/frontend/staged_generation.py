@@ -7,7 +7,7 @@ engine, and the key-value cache is handed on as a tensor for each layer, on that
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -32,10 +32,8 @@ def request_for(compiled: bool) -> Request:
     return Request(compiled, differentiated=False, is_fixed=lambda _: True, is_undivided=True)
 
 
-def generate_step(
-    engine: Engine, inputs: Nest, stops: Sequence[int] | None, compiled: bool
-) -> Nest:
-    """Trace the template's `generate_step`, on the engine's only replica."""
+def generate_step(engine: Engine, step: Callable[[], Nest], compiled: bool) -> Nest:
+    """Trace a `step` that calls the template's `generate_step`, on the engine's only replica."""
     template, graph = engine.template, tf.compat.v1.get_default_graph()
     request = request_for(compiled)
     names = [
@@ -56,7 +54,7 @@ def generate_step(
         tf.device(None),
         graph.device(BesideInputs(engine.layout.host)),
     ):
-        return template.generate_step(inputs, stops)
+        return step()
 
 
 class _LayerCaches:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from replicate._compat import keras_graphs, keras_variables, tf_graphs, tf_variables
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import training_variables
-from replicate.tracing import ops, user_code
+from replicate.tracing import ops, tf_random, user_code
 
 _Self = TypeVar("_Self")
 _BUILT = keras.Layer, keras.Metric, keras.Optimizer, keras.Variable, tf.Variable
@@ -54,7 +54,8 @@ class Resource(NamedTuple):
 def variables_of(template: keras.Model) -> list[keras.Variable]:
     """Return every Keras variable that a training step may change."""
     found = [*layer_traits.variables_of(template), *training_variables(template)]
-    return list({id(v): v for v in [*found, keras_variables.global_seed()]}.values())
+    found += [keras_variables.global_seed(), tf_random.state()]
+    return list({id(v): v for v in found}.values())
 
 
 def written_in(graph: tf.Graph) -> list[Resource]:

@@ -78,7 +78,12 @@ def _steps(program: Program, plan: Plan) -> list[str]:
     """Describe the forward pass. The backward pass is its mirror image."""
     reasons = {finding.subject: finding for finding in explain.findings(program, plan)}
     forward, lines = program.steps(program.results, effects=True), []
-    roles, sections = program.trace.roles, list[list[str]]()
+    roles, sections = program.trace.roles, collections.defaultdict[int, list[str]](list)
+    pooling = [
+        s for s in forward if isinstance(s, Transfer) and all(map(program.is_pooled, s.outputs))
+    ]
+    exchanges = sum(_holds_up_slices(step, forward) for step in pooling)
+    forward = [step for step in forward if step not in pooling]
     for position, step in enumerate(forward):
         if isinstance(step, Transfer):
             if not step.way.scatters and _holds_up_slices(step, forward[position + 1 :]):
@@ -88,13 +93,13 @@ def _steps(program: Program, plan: Plan) -> list[str]:
             stage, names = step.group.stage, [node.name for node in step.nodes if node.group]
             devices = ", ".join(replica[stage] for replica in plan.layout.replicas)
             label = f"Stage {stage}, spread" if plan.layout.stages > 1 else "Spread"
-            sections.append(names)
+            sections[step.group.section] += names
             following = forward[position + 1 :]
             if not _goes_on(step, following):
-                parts = f" ({len(sections)} sections)" if sections[1:] else ""
-                span = _span(program, list(itertools.chain(*sections)))
+                parts = f" ({len(sections)} sections)" if len(sections) > 1 else ""
+                span = _span(program, list(itertools.chain(*sections.values())))
                 lines.append(f"{label} over {devices}: {span}{parts}")
-                sections = []
+                sections.clear()
         else:
             lookups = [node.name for node in step.nodes if roles.get(node.name) is Role.LOOKUP]
             if lookups:
@@ -102,11 +107,12 @@ def _steps(program: Program, plan: Plan) -> list[str]:
                 lines.append(f"Once, on {owner}: {_span(program, lookups)} (look-ups)")
             for subject in dict.fromkeys(explain.subject_of(program, n.name) for n in step.nodes):
                 found = reasons.get(subject)
-                if found and found.device and step.group.site is Site.DEVICE:
+                if found and step.group.site is Site.DEVICE:
                     reason = f"its {found.op} op needs the whole batch"
                     lines.append(f"Once, on {found.device}: {subject} ({reason})")
-    in_python = (finding for finding in reasons.values() if not finding.device)
-    return lines + [f"On each slice, unchecked: {f.subject} (it calls Python)" for f in in_python]
+    if exchanges:
+        lines.append(f"Waits for batch norm's statistics: {exchanges} going forward")
+    return lines
 
 
 def _goes_on(subgraph: Subgraph, later: list[Step]) -> bool:
@@ -115,7 +121,7 @@ def _goes_on(subgraph: Subgraph, later: list[Step]) -> bool:
         if isinstance(step, Subgraph) and step.group.site is Site.SLICES:
             return (
                 step.group.stage == subgraph.group.stage
-                and step.group.section > subgraph.group.section
+                and step.group.section >= subgraph.group.section
             )
         if isinstance(step, Transfer) and not step.way.scatters:
             if _holds_up_slices(step, later[position + 1 :]):

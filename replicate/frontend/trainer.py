@@ -224,9 +224,10 @@ class ParallelTrainer(TemplateProxy):
     def _drive(self, name: str, args: Any, kwargs: Any) -> Any:
         method = self._as_the_template_has(name)
         if name in vars(self.template):
-            self._engine.notices.give(
-                f"'{self.name}' has had its `{name}` replaced, and the parallel model runs the "
-                "class's own. Override it in a subclass instead."
+            raise ValueError(
+                f"Expected the `{name}` of '{self.name}' to be its class's. Received: a function "
+                "that was set on the model itself, and that would run on the template alone. "
+                f"Delete it, and set `parallel.{name}` instead, or override it in a subclass."
             )
         with contextlib.ExitStack() as stack:
             stack.enter_context(out_of_memory.explained(self._engine))

@@ -32,7 +32,6 @@ class Trial(SavedState):
         self._model, self._batch, self._spec, self._group = model, batch, spec, group
         self._seen: set[tf.Graph] = set()
         self.refuses_effects = False
-        self.has_drawn = False  # A graph has drawn from `tf.random`, which cannot be rewound.
 
     def seconds(self, step: StepFunction, warmed_up: Callable[[], object] = lambda: None) -> float:
         """Return the time of the step, once it is compiled, as `fit` would run it."""
@@ -51,7 +50,6 @@ class Trial(SavedState):
             types = tf_functions.op_types_in(graph)
             if self.refuses_effects and (effects := types & ops.LASTING):
                 raise CannotUndo(f"its {min(effects)} op cannot be undone")
-            self.has_drawn |= any(map(ops.advances_a_stream, types))
             self.add(graph)
             self._seen.add(graph)
 

@@ -67,6 +67,7 @@ class Action:
     hop: str = ""  # the same for all the copies that take a flat parameter one hop on its route
     members: tuple["Action", ...] = ()  # if it is several actions, compiled as one program
     is_detour: bool = False  # it is a copy to the host, on the way around a broken link
+    is_urgent: bool = False  # It is part of a sum that the slices stand still for.
 
     def __str__(self) -> str:
         """Say what it is and where, as in "0F2 on GPU:1" or "copy CPU:0 > GPU:1"."""

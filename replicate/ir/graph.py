@@ -60,6 +60,11 @@ class Group:
     backward_of: "Group | None" = None  # the group that this one is the backward pass of
     for_weights: bool = False  # It has only the part of that pass which gives weights' gradients.
 
+    @property
+    def share(self) -> tuple[Site, int, int]:
+        """Return a key that is the same for groups whose weights, or gradients, travel together."""
+        return self.site, self.stage, self.section
+
 
 SmallForm = tuple[tuple[int, ...], str]  # a shape and a type
 

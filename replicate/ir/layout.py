@@ -6,6 +6,7 @@ from typing import NamedTuple
 from replicate.util.shortcuts import Shortcut
 
 Link = tuple[str, str]  # the device that sends, and the one that receives
+_MOST_ORDERED = 4  # With eight replicas, the ops for that would outnumber all others in a step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Layout:
     @property
     def stages(self) -> int:
         return len(self.replicas[0])
+
+    @property
+    def orders_exchanges(self) -> bool:
+        """Tell whether the replicas are so few that the copies of their small sums get an order."""
+        return 1 < len(self.replicas) <= _MOST_ORDERED
 
     @property
     def slices(self) -> range:

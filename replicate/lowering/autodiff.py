@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -43,11 +43,11 @@ def differentiate(
     outputs: Sequence[tf.Tensor],
     sources: Sequence[str],
     for_xla: Collection[Group],
-    splits: bool = False,
+    splits: Callable[[Subgraph], bool],
 ) -> Derivative:
     """Add the gradient of the outputs by the sources. XLA will compile the groups in `for_xla`.
 
-    If it `splits`, each stage can send its inputs' gradients back before it computes its weights'.
+    A subgraph that it `splits` can send its inputs' gradients on before it computes its weights'.
     """
     shapes = program.partitioner.shapes
     with program.trace.graph.as_default(), tf.device(None):
@@ -119,7 +119,7 @@ class Backward:
         program: Program,
         steps: Sequence[Step],
         sources: Collection[str],
-        splits: bool = False,
+        splits: Callable[[Subgraph], bool] = lambda _: False,
     ) -> None:
         self._program, self._steps, self._graph = program, steps, program.trace.graph
         self._sources, self._splits = sources, splits
@@ -207,7 +207,7 @@ class Backward:
     def _late(self, subgraph: Subgraph) -> dict[Value, set[tf.Operation]]:
         """Return the weights whose gradients can wait, each with the products that read it."""
         group = subgraph.group
-        if not (self._splits and group.stage and group.site is Site.SLICES) or group.backward_of:
+        if group.site is not Site.SLICES or group.backward_of or not self._splits(subgraph):
             return {}
         operations, found = set(self._program.operations(subgraph)), {}
         for value in subgraph.inputs:
@@ -238,7 +238,7 @@ class Backward:
             return [spread, None]
         if op.type != "IdentityN" or not tf_gradients.has_custom_gradient(op):
             return tf_gradients.gradient_of(op, seeds)
-        if tf_gradients.is_recomputation(op) and self._moves_inside(op):
+        if tf_gradients.is_recomputation(op) and self._spans_slices(op):
             return seeds  # to run that code again on one slice would give other values
         first = self._graph.num_operations()
         found = tf_gradients.gradient_of(op, seeds)
@@ -253,14 +253,17 @@ class Backward:
                     )
         return found
 
-    def _moves_inside(self, op: tf.Operation) -> bool:
+    def _spans_slices(self, op: tf.Operation) -> bool:
+        """Tell whether a custom gradient's function holds a move, or a slice's part of a draw."""
         count = tf_gradients.custom_gradient_results(op)
         seen, pending = {tensor.name for tensor in op.inputs[count:]}, list(op.inputs[:count])
         while pending:
             tensor = pending.pop()
             move = self._program.partitioner.moves.get(tensor.op.name)
             if tensor.name not in seen:
-                if move and move[0].way is not Way.SPLIT:
+                if tensor is self._program.trace.first_row or (
+                    move and move[0].way is not Way.SPLIT
+                ):
                     return True
                 seen.add(tensor.name)
                 pending += [move[1]] if move else tensor.op.inputs

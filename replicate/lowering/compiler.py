@@ -31,7 +31,6 @@ class Compiler:
         """Only the subgraphs at that `site` are compiled."""
         self._site = site
         self._program, self._jit_compile, self._device = program, jit_compile, device
-        self._noisy: dict[Group, bool] = {}
         self._functions = Functions(program.trace.graph, cache)
         # Sequences of many lengths would be compiled once for each length, on each device.
         given = program.trace.stand_ins.placeholders
@@ -41,7 +40,9 @@ class Compiler:
         if not self._jit_compile or subgraph.group.site is not self._site:
             return False
         operations, layers_of = self._program.operations(subgraph), self._program.layers_of
-        if not xla.is_possible(operations, layers_of):
+        drawn = (op.type for op in ops.within(operations) if ops.is_draw(op))
+        keeps_numbers = all(map(self._program.numbers.allows_xla, drawn))
+        if not keeps_numbers or not xla.is_possible(operations, layers_of):
             return False
         worthwhile = self._fixed and xla.pays(operations, layers_of, self._device)
         return self._jit_compile is True or worthwhile
@@ -77,15 +78,10 @@ class Compiler:
                 families.setdefault(subgraph.group.backward_of or subgraph.group, []).append(
                     subgraph
                 )
-        return {group for group, own in families.items() if self._compiles(group, own, recompute)}
+        return {group for group, own in families.items() if self._compiles(own, recompute)}
 
-    def _compiles(self, group: Group, family: list[Subgraph], recompute: bool) -> bool:
-        """Choose once for a subgraph and its backward pass.
-
-        XLA draws other numbers from a seed than plain TensorFlow does.
-        """
-        if group in self._noisy:
-            return self._noisy[group]
+    def _compiles(self, family: list[Subgraph], recompute: bool) -> bool:
+        """Choose once for a subgraph and its backward pass."""
         graph = self._program.trace.graph
         tensors = tensors_named(
             graph, (v for subgraph in family for v in subgraph.inputs + subgraph.outputs)
@@ -93,12 +89,8 @@ class Compiler:
         # Apart, the two hand over every activation, which on a CPU leaves XLA nothing to gain.
         apart = not recompute and any(subgraph.group.backward_of for subgraph in family)
         apart &= not (self._program.has_sections and self._device.startswith("GPU"))
-        compiled = (
+        return (
             (self._jit_compile is True or not apart)
             and all(t.dtype not in (tf.variant, tf.resource, tf.string) for t in tensors)
             and all(map(self.is_candidate, family))
         )
-        operations = (op for subgraph in family for op in self._program.operations(subgraph))
-        if any(map(ops.is_draw, ops.within(operations))):
-            self._noisy[group] = compiled
-        return compiled

@@ -15,8 +15,10 @@ from replicate.ir import symbolic
 from replicate.ir.graph import Move, Site, Way
 from replicate.ir.placements import DUPLICATE, LOCAL, LOCAL_SIZES, Partial, Shard, ShardingSpec
 from replicate.ir.symbolic import Length, Shape
-from replicate.sharding.strategies import AS_IT_IS, WHOLE, Form, Sharding, Want
-from replicate.tracing import noise, ops
+from replicate.lowering import draw_parts
+from replicate.sharding.strategies import AS_IT_IS, WHOLE, Form, OpStrategy, Sharding, Want
+from replicate.tracing import ops, replay
+from replicate.tracing.draws import Numbers
 from replicate.tracing.trace import Trace
 
 _REDUCERS = {
@@ -34,14 +36,15 @@ class Partitioner:
     Call its methods with the trace's graph as the default one. Ops go by their names.
     """
 
-    def __init__(self, trace: Trace, sharding: Sharding) -> None:
-        self._trace, self._sharding = trace, sharding
+    def __init__(self, trace: Trace, sharding: Sharding, numbers: Numbers) -> None:
+        self._trace, self._sharding, self._numbers = trace, sharding, numbers
         self.strategies = dict(sharding.strategies)  # An op that replaces another takes its entry.
         self.places: dict[str, tuple[Site, int]] = {}  # with a position in the trace
         self.pinned: dict[str, str] = {}  # ops that a move or the caller reads, and for which op
         self.moves: dict[str, tuple[Move, tf.Tensor]] = {}
         self.shapes: dict[str, Shape | None] = {n: f.shape for n, f in sharding.specs.items()}
         self._replaced: dict[str, tf.Tensor] = {}
+        self._rebuilt: dict[str, list[tf.Operation]] = {}  # the new ops, for some containers
         self._converted: dict[tuple[str, Want], tf.Tensor] = {}
         self._slice_shapes: dict[Hashable, tf.Tensor | None] = {}
         self._lengths: dict[str, tf.Tensor] = {
@@ -50,7 +53,7 @@ class Partitioner:
         }
 
     def partition(self) -> None:
-        for position, op in enumerate(self._trace.operations):
+        for op in self._trace.operations:
             strategy = self.strategies[op.name]
             sliced = strategy.site is Site.SLICES
             if op.type in ("Shape", "Size") and sliced and self._replace_measure(op):
@@ -61,10 +64,10 @@ class Partitioner:
                     tf_graphs.set_input(op, i, converted)
             if strategy.site:
                 self._place(op, strategy.site, op)
-            if ops.is_draw(op) and strategy.site:
-                self._seed(op, position, strategy.site)
+            if ops.has_draws([op]):
+                self._draw_as_one_device(op, strategy)
             elif op.type == "EagerPyFunc" and sliced:
-                self._replace(op, _with_a_tape_for_each_slice(op, self._trace.stream))
+                self._replace(op, _with_a_tape_for_each_slice(op, self._trace))
 
     def _place(self, op: tf.Operation, site: Site, like: tf.Operation) -> None:
         self.places[op.name] = site, self._trace.positions.get(like.name, 0)
@@ -73,26 +76,50 @@ class Partitioner:
         for old, new in zip(op.outputs, outputs, strict=True):
             new.set_shape(old.shape)
             self._replaced[old.name], self.shapes[new.name] = new, self.shapes[old.name]
-            self.places[new.op.name] = self.places[op.name]
-            self.strategies[new.op.name] = self.strategies[op.name]
-            self._trace.op_spans[new.op.name] = self._trace.op_spans[op.name]
+            self._take_over(new.op, op)
+
+    def _take_over(self, new: tf.Operation, old: tf.Operation) -> None:
+        if old.name in self.places:
+            self.places[new.name] = self.places[old.name]
+        self.strategies[new.name] = self.strategies[old.name]
+        self._trace.op_spans[new.name] = self._trace.op_spans[old.name]
 
     def origin(self, tensor_name: str) -> str:
         """Return the traced op whose result a move takes."""
         name = tensor_name.partition(":")[0]
         return self.pinned.get(name, name)
 
-    def current(self, op: tf.Operation) -> tf.Operation:
-        return self._replaced.get(op.outputs[0].name, op.outputs[0]).op if op.outputs else op
+    def current(self, op: tf.Operation) -> list[tf.Operation]:
+        """Return the ops that now do a traced one's work."""
+        replaced = self._replaced.get(op.outputs[0].name, op.outputs[0]).op if op.outputs else op
+        return self._rebuilt.get(op.name, [replaced])
 
-    def _seed(self, op: tf.Operation, position: int, site: Site) -> None:
-        if tf_graphs.is_stateful(op):
-            stream = self._trace.stream if site is Site.SLICES else tf.zeros((), tf.int64)
-            twin = noise.stateless_twin(op, self._trace.seed + tf.stack([stream, position]))
-            if twin is not None:
-                self._replace(op, [twin])
-        elif site is Site.SLICES:
-            noise.give_own_stream(op, self._trace.stream)
+    def _draw_as_one_device(self, op: tf.Operation, strategy: OpStrategy) -> None:
+        """Make a draw again, or a loop, a conditional or a call that holds some."""
+        trace, is_container = self._trace, op.type in ops.CONTAINERS
+        rows = draw_parts.Window(trace.first_row, trace.rows, trace.total)
+        divided = strategy.draws if is_container else {op: strategy}
+
+        def edit(own: tf.Operation, inputs: list[tf.Tensor], _: object) -> list[tf.Tensor] | None:
+            if not ops.is_draw(own) or tf_graphs.is_stateful(own):
+                return None
+            return [draw_parts.made(own, inputs, divided.get(own), rows, self._numbers)]
+
+        if not is_container:
+            if outputs := edit(op, list(op.inputs), None):
+                self._replace(op, outputs)
+            return
+        is_right = not divided and self._numbers is Numbers.PLAIN
+        if is_right or not replay.can_rebuild(op, self._sharding.hints.differentiated):
+            return
+        start = trace.graph.num_operations()
+        outputs = list(map(tf.identity, replay.rebuilt(op, list(op.inputs), edit, {})))
+        made = trace.graph.get_operations()[start:]
+        for new in made:
+            if new.inputs:  # Any subgraph may repeat a constant.
+                self._take_over(new, op)
+        self._rebuilt[op.name] = made
+        self._replace(op, outputs)
 
     def _replace_measure(self, op: tf.Operation) -> bool:
         """Compute a shape from the count of rows, if possible.
@@ -112,9 +139,7 @@ class Partitioner:
         """Have the readers of a gradient's shape op take the lengths from the count of rows."""
         for tensor, output in zip(op.inputs, op.outputs, strict=True):
             if (computed := self._measured(op.type, tensor, output.dtype)) is not None:
-                for reader in output.consumers():
-                    for i in [i for i, given in enumerate(reader.inputs) if given is output]:
-                        tf_graphs.set_input(reader, i, computed)
+                tf_graphs.redirect_readers(output, computed)
 
     def _measured(self, kind: str, tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor | None:
         """Return the shape or size of a slice, if its rows are its only open length."""
@@ -220,7 +245,7 @@ class Partitioner:
             stack = placement.to_replicate()
             return _reduced(tensor, placement.reduction, lambda part: moved(stack, part[None]))
         if placement is LOCAL and not (tensor.dtype.is_floating or tensor.dtype.is_complex):
-            return tf.zeros((), tensor.dtype) if tensor is self._trace.stream else tensor
+            return tensor
         if isinstance(placement, Partial) and tensor.dtype in (tf.float16, tf.bfloat16):
             tensor = self._in_float32(tensor)
         if placement in (LOCAL, Partial("Mean")):
@@ -324,9 +349,11 @@ def _reduced(
     return tf.stop_gradient(result) + tf.reduce_sum(tf.stop_gradient(weights) * zeros, 0)
 
 
-def _with_a_tape_for_each_slice(op: tf.Operation, stream: tf.Tensor) -> list[tf.Tensor]:
+def _with_a_tape_for_each_slice(op: tf.Operation, trace: Trace) -> list[tf.Tensor]:
     """`tf.py_function` keeps one tape for its op, which the slices would take from each other."""
     function, tapes = tf_graphs.python_function(op), {}
+    # The slices that borrow a row all compute the same, so they may share a tape.
+    which = tf.where(trace.share > 0, trace.first_row, -1)
     inputs, dtypes = list(op.inputs), [tensor.dtype for tensor in op.outputs]
     slopes = [i for i, tensor in enumerate(inputs) if ops.is_differentiable(tensor)]
 
@@ -345,13 +372,13 @@ def _with_a_tape_for_each_slice(op: tf.Operation, stream: tf.Tensor) -> list[tf.
         pairs = zip(seeds, new.outputs, strict=True)
         given = [tf.zeros_like(output) if seed is None else seed for seed, output in pairs]
         found = tf.py_function(
-            backward, [stream, *given, *new.outputs], [inputs[i].dtype for i in slopes]
+            backward, [which, *given, *new.outputs], [inputs[i].dtype for i in slopes]
         )
         by_position = dict(zip(slopes, found, strict=True))
         return [None, *map(by_position.get, range(len(inputs)))]
 
     if not op.outputs:
         return []
-    outputs = tf.py_function(forward, [stream, *inputs], dtypes)
+    outputs = tf.py_function(forward, [which, *inputs], dtypes)
     tf_gradients.set_gradient(outputs[0].op, gradient)
     return outputs

@@ -19,10 +19,11 @@ from replicate.lowering.weight_uses import Uses, WeightTraffic
 from replicate.lowering.work import Work
 from replicate.plan import rematerialization
 from replicate.plan.cost import NVLINK
-from replicate.plan.subgraphs import Place, assign_groups, make_steps
+from replicate.plan.subgraphs import Place, assign_groups, first_sections, make_steps
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import ops
-from replicate.tracing.spans import Span
+from replicate.tracing.draws import Numbers
+from replicate.tracing.spans import Role, Span
 from replicate.tracing.tensors import small_form
 from replicate.tracing.trace import Trace
 
@@ -33,11 +34,16 @@ class Program:
     """A program is a trace in which every change of placement has become an explicit move."""
 
     def __init__(
-        self, trace: Trace, sharding: Sharding, stage_ends: Sequence[int], traffic: WeightTraffic
+        self,
+        trace: Trace,
+        sharding: Sharding,
+        stage_ends: Sequence[int],
+        traffic: WeightTraffic,
+        numbers: Numbers,
     ) -> None:
         """`stage_ends` are positions in the trace. The trace's graph is edited in place."""
         self.trace, self.stage_ends, given = trace, stage_ends, sharding.results
-        self.partitioner = Partitioner(trace, sharding)
+        self.numbers, self.partitioner = numbers, Partitioner(trace, sharding, numbers)
         self.specs, self.strategies = sharding.specs, self.partitioner.strategies
         origins, earlier = _lineage(trace, given)
         with trace.graph.as_default(), tf.device(None):
@@ -50,13 +56,12 @@ class Program:
             for tensor, result in zip(given, self.results, strict=True)
         }
         self.partitioner.free_sizes()
-        self._effects = [
-            self.partitioner.current(op) for op in trace.operations if ops.has_effect(op)
-        ]
-        self._turns = _turns(trace.operations)
+        operations = [new for op in trace.operations for new in self.partitioner.current(op)]
+        self._effects = list(filter(ops.has_effect, operations))
+        self._turns = _turns(operations)
         self._values: dict[str, Value] = {}
         self._groups: dict[str, Group | None] = {}
-        self._sliced = {tensor.op.name for tensor in (trace.rows, trace.share, trace.stream)}
+        self._sliced = {tensor.op.name for tensor in (trace.rows, trace.share, trace.first_row)}
         # This describes the weights, and the terms of their gradients.
         self.parameters: dict[str, ParameterInfo] = {}
         self.split_backward: set[Group] = set()  # Their weights' gradients have a group apart.
@@ -76,18 +81,19 @@ class Program:
         uses, away = Uses(self.trace, nodes, sites), dict(traffic.away)
         self._section_starts = uses.section_starts(traffic, self._estimate_seconds)
         self.parameters = uses.parameters(traffic.fixed)
-        self.sections = {
-            name: bisect.bisect_right(self._section_starts, uses.position(op))
-            for name, op in uses.first_reads().items()
-        }
         places = {node: self._place(node.name) for node in nodes if node.name in sites}
         on_owners = uses.penalties() | uses.lookups()
         self._traffic, self._read_on_owners = traffic, set(on_owners.values())
         for node in nodes:
             if on_owners.get(node.name, "") in away:
                 places[node] = Site.HOST, 0, 0, away[on_owners[node.name]]
-        assign_groups(nodes, places)
+        # The end of a batch norm, after its exchange, goes with the product that follows it.
+        pooled = places if self.trace.recorder.has_pooled else ()
+        operation = self.trace.graph.get_operation_by_name
+        assign_groups(nodes, places, {n for n in pooled if not ops.is_heavy(operation(n.name))})
         self._groups = {node.name: node.group for node in places}
+        firsts = first_sections(nodes)
+        self.sections = {name: firsts.get(name, 0) for name in uses.first_reads()}
         self._values.clear()
 
     def suits(self, traffic: WeightTraffic) -> bool:
@@ -133,6 +139,12 @@ class Program:
             group, passes = group.backward_of, 2 * passes
         passes -= group in self.split_backward and passes > 1
         return passes * self._group_seconds[group] + NVLINK.launch / 100
+
+    def is_pooled(self, value: Value) -> bool:
+        """Tell whether it is the sum of the slices' batch norm statistics."""
+        _, term = self.partitioner.moves.get(value.name.partition(":")[0], (None, None))
+        origin = None if term is None else self.partitioner.origin(term.name)
+        return self.trace.roles.get(origin or "") is Role.POOLED
 
     def sources_of(self, result: tf.Tensor) -> tuple[str, set[str]]:
         """Return the result's name as a source, and those of the results that it comes from."""

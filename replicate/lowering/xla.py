@@ -20,12 +20,14 @@ _COMPILES = frozenset(
     IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Log Log1p LogSoftmax LogicalAnd
     LogicalNot LogicalOr MatMul MatrixBandPart Max Maximum Mean Min Minimum Mul MulNoNan Neg NoOp
     NotEqual OneHot OnesLike Pack Pad PadV2 Placeholder Pow PreventGradient Prod Range Rank
-    ReadVariableOp RealDiv Reciprocal Relu Relu6 Relu6Grad ReluGrad Reshape ReverseV2 Round Rsqrt
-    RsqrtGrad Select SelectV2 Selu SeluGrad Shape ShapeN Sigmoid SigmoidGrad Sign Sin Size Slice
-    Softmax SoftmaxCrossEntropyWithLogits Softplus Softsign SparseSoftmaxCrossEntropyWithLogits
-    Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze StatelessRandomGetKeyCounter
-    StatelessRandomNormalV2 StatelessRandomUniformV2 StopGradient StridedSlice StridedSliceGrad
-    Sub Sum Tanh TanhGrad Tile Transpose Unpack UnsortedSegmentSum ZerosLike
+    ReadVariableOp RealDiv Reciprocal Relu Relu6 Relu6Grad ReluGrad Reshape ReverseV2 RightShift
+    Round Rsqrt RsqrtGrad Select SelectV2 Selu SeluGrad Shape ShapeN Sigmoid SigmoidGrad Sign Sin
+    Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus Softsign
+    SparseSoftmaxCrossEntropyWithLogits Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze
+    StatelessRandomGetKeyCounter StatelessRandomNormalV2 StatelessRandomUniformFullIntV2
+    StatelessRandomUniformIntV2 StatelessRandomUniformV2 StatelessTruncatedNormalV2 StopGradient
+    StridedSlice StridedSliceGrad Sub Sum Tanh TanhGrad Tile Transpose Unpack UnsortedSegmentSum
+    ZerosLike
     """.split()
 )
 # These compile only in a loop whose length has a bound, as Keras's own loops do.

@@ -72,7 +72,7 @@ def own_methods(layer: keras.Operation) -> list[object]:
     That may be in a subclass, on the layer itself, or patched into Keras's class.
     """
     kind = type(layer)
-    stock = [each for each in kind.__mro__ if _is_stock_code(each)]
+    stock = [each for each in kind.__mro__ if is_stock_code(each)]
     own = {**vars(layer), "loss": None}  # `compile` puts the loss in the place of an old method.
     holders = [own, *(vars(each) for each in kind.__mro__ if each not in stock)]
     found = [kind.call, kind.__call__]
@@ -80,10 +80,10 @@ def own_methods(layer: keras.Operation) -> list[object]:
         if (callable(value) or isinstance(value, property)) and name not in OUTSIDE_CALLS:
             if any(name in vars(each) for each in stock):
                 found.append(without_overrides(value))
-    return [code for code in found if code is not None and not _is_stock_code(code)]
+    return [code for code in found if code is not None and not is_stock_code(code)]
 
 
-def _is_stock_code(code: object) -> bool:
+def is_stock_code(code: object) -> bool:
     """A function goes by its globals, since `functools.wraps` lends it another's module."""
     code = getattr(code, "__func__", code)
     if isinstance(code, types.FunctionType):
@@ -124,9 +124,18 @@ def is_batch_norm(layer: keras.Operation) -> bool:
     return isinstance(layer, layers.BatchNormalization)
 
 
-def may_normalize_slices(layer: keras.Operation) -> bool:
-    """Tell whether it is a batch norm whose statistics follow Keras's rule, and are its own."""
-    return is_batch_norm(layer) and not layer.synchronized and not own_methods(layer)
+def trains_batch_norm(model: keras.Model) -> bool:
+    return any(is_batch_norm(layer) and layer.trainable for layer in keras_graphs.layers_in(model))
+
+
+def is_plain_norm(layer: keras.Operation) -> bool:
+    """Tell whether it is a batch norm whose statistics follow Keras's rule."""
+    return is_batch_norm(layer) and not own_methods(layer)
+
+
+def is_per_example(layer: keras.Operation) -> bool:
+    """Tell whether the user has said that the layer's Python functions keep examples apart."""
+    return bool(getattr(layer, "per_example", False))
 
 
 def is_stateful_rnn(layer: keras.Operation) -> bool:

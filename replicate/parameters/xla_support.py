@@ -48,6 +48,14 @@ def unbarred(model: keras.Model) -> Iterator[None]:
             layer.supports_jit = False
 
 
+def keras_would_compile(model: keras.Model, jit_compile: bool | str) -> bool:
+    """Tell whether plain Keras would compile the model's whole step, under that setting."""
+    if jit_compile != "auto":
+        return bool(jit_compile)
+    with unbarred(model):
+        return keras_training.chooses_xla_by_itself(model)
+
+
 def forget_functions(model: keras.Model) -> None:
     """Drop the functions that Keras or KerasHub has made for the model, which may use XLA."""
     for name in "train_function", "test_function", "predict_function", "generate_function":

@@ -7,6 +7,7 @@ sends that to its owner. So every weight leaves its owner once, and every gradie
 
 import collections
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -149,6 +150,31 @@ class Route:
             if (copy := slot._replace(device=device)) not in self._made:
                 self.actions.append(Action(Primitive.COPY, device, [slot], [copy], hop=hop))
                 self._made.add(copy)
+
+
+def all_reduce(
+    terms: Mapping[str, Sequence[Slot]],
+    totals: Mapping[str, tuple[int, ...]],
+    dtype: str,
+    targets: Sequence[str],
+    name: str,
+) -> Iterator[Action]:
+    """Add up small terms on every target, in one hop. All add in one order, and so agree exactly.
+
+    `terms` has each device's, and `totals` the name and the shape of each sum.
+    """
+    packed = [Slot(f"{name}.{i}", None, source) for i, source in enumerate(terms)]
+    pack = Repack(dtype, ((sum(map(math.prod, totals.values())),),))
+    for slot, own in zip(packed, terms.values(), strict=True):
+        yield Action(pack, slot.device, list(own), [slot], is_urgent=True)
+    for slot, target in itertools.product(packed, targets):
+        if target != slot.device:
+            landed = _on(target, [slot])
+            yield Action(Primitive.COPY, target, [slot], landed, hop=name, is_urgent=True)
+    add = Repack(dtype, tuple(totals.values()), adds=True)
+    for target in targets:
+        writes = [Slot(total, None, target) for total in totals]
+        yield Action(add, target, _on(target, packed), writes, is_urgent=True)
 
 
 def _on(device: str, slots: Iterable[Slot]) -> list[Slot]:

@@ -29,7 +29,9 @@ def fused(
     def before(action: Action, core: Action) -> Iterator[Action]:
         for maker in dict.fromkeys(makers[slot] for slot in action.reads if slot in makers):
             later = (reader for slot in maker.writes for reader in readers[slot])
-            if maker not in absorbed and _leads_in(maker, core):
+            # To unpack other subgraphs' weights too would keep equal ones from sharing a program.
+            is_own = isinstance(core.work, Update) or set(maker.writes) <= set(action.reads)
+            if maker not in absorbed and is_own and _leads_in(maker, core):
                 if all(r is action or (r and position[r] >= position[core]) for r in later):
                     absorbed.add(maker)
                     yield from before(maker, core) if isinstance(maker.work, Transfer) else []

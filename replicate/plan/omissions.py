@@ -6,7 +6,7 @@ Such a plan computes nonsense, and serves only to be timed.
 import dataclasses
 import enum
 
-from replicate.ir.actions import Action, Exchange, Repack, Slot
+from replicate.ir.actions import Action, Exchange, Primitive, Repack, Slot
 from replicate.ir.graph import Update
 from replicate.ir.plans import Plan
 
@@ -15,6 +15,7 @@ class Omit(enum.Flag):
     NOTHING = 0
     UPDATE = enum.auto()  # with the host's packing, which the same memory limits
     COPIES = enum.auto()  # of weights and gradients, over the links and the network
+    EXCHANGES = enum.auto()  # only the sums that the slices stand still for, as in batch norm
 
 
 def without(plan: Plan, omit: Omit) -> Plan:
@@ -36,6 +37,8 @@ def without(plan: Plan, omit: Omit) -> Plan:
             for slot, value in zip(action.writes, action.work.transfer.outputs, strict=True):
                 if value.parameter:
                     forms[slot.name] = value.parameter.dtype, value.parameter.shape
+        if action.is_urgent and not isinstance(action.work, Primitive | Repack):
+            forms |= {slot.name: plan.small[slot.name][::-1] for slot in action.writes}
         own = [forms.get(slot.name) for slot in action.writes]
         is_update = isinstance(action.work, Update) and Omit.UPDATE in omit
         if is_update or not lost.isdisjoint(action.reads):
@@ -59,4 +62,6 @@ def _is_omitted(action: Action, plan: Plan, omit: Omit) -> bool:
         on_host = action.device not in plan.layout.devices
         is_small = all(slot.name.rstrip("+") in plan.small for slot in action.writes)
         return on_host and not is_small and Omit.UPDATE in omit
+    if action.is_urgent:
+        return bool(omit & (Omit.COPIES | Omit.EXCHANGES))
     return Omit.COPIES in omit and bool(action.hop or isinstance(work, Exchange))

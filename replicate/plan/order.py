@@ -196,7 +196,8 @@ class _Timetable:
 
     def in_order(self) -> Iterator[Round]:
         def key(each: Round, position: int) -> tuple[float, ...]:
-            return self._due[each], bool(each.subgraph), self._begin.get(each, -math.inf), position
+            kind = 2 if each.subgraph else not each.actions[0].is_urgent
+            return self._due[each], kind, self._begin.get(each, -math.inf), position
 
         return _sorted(self._earlier, key)
 
@@ -223,12 +224,22 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
     sent: dict[str, Action] = {}
     # Each stream's latest copy to or from a device, since that device's last subgraph.
     in_use: dict[str, dict[Stream, Action]] = collections.defaultdict(dict)
+    # Each device's last copy in an exchange that is under way, and the streams that wait for those.
+    urgent: dict[str, Action] = {}
+    yielding: set[Stream] = set()
     for each, action in ((own, action) for own in in_order for action in own.actions):
         device, after = action.device, list[Action | None]()
-        if action.work is Primitive.COPY:
+        if timetable.plan.is_unordered(action):
+            pass  # It leaves as soon as it is made, and no subgraph can go ahead of it.
+        elif action.work is Primitive.COPY:
             source = action.issuer
             pacer = source if source in timetable.subgraphs else device
             after = [subgraph.get(pacer), copy.get(action.stream)]
+            if action.is_urgent:
+                urgent[source], yielding = action, set()
+            elif action.stream not in yielding and urgent.keys() & action.ends:
+                after += urgent.values()  # or it would take the link that those need
+                yielding.add(action.stream)
             copy[action.stream] = sent[source] = action
             for end in action.ends if policy.packs else []:
                 in_use[end][action.stream] = action
@@ -241,6 +252,7 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
                 own = in_use.pop(device, {}).items()
                 after += [copy[stream] for stream, last in own if reads.isdisjoint(last.writes)]
                 subgraph[device] = action
+                urgent.pop(device, None)
         elif each not in timetable.followers:  # or the first pack would wait behind the last
             # The next batch must not hold up the weights, nor packed weights pile up.
             holds_back = policy.reshard_after_forward or not timetable.plan.ahead.keys().isdisjoint(
@@ -248,4 +260,4 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
             )
             after = [kernel.get(device), sent.get(device) if holds_back else None]
             kernel[device] = action
-        action.after = tuple(filter(None, after))
+        action.after = tuple(dict.fromkeys(filter(None, after)))

@@ -12,11 +12,13 @@ from replicate.ir.layout import Layout, Policy
 from replicate.ir.parameters import FlatParameter
 from replicate.ir.plans import Plan
 from replicate.plan import detours, schedules
-from replicate.plan.collectives import Route
+from replicate.plan.collectives import Route, all_reduce
 from replicate.plan.weight_actions import WeightActions
+from replicate.util.shortcuts import Shortcut
 
 WHERE_MADE = "where they are made"  # As `results_on`, this leaves each result on its own device.
 _FEWEST_PACKED = 3  # to pack and unpack takes two launches
+_MOST_IN_ONE_HOP = 8  # replicas. Each sends to all the others, so more would wait for the driver.
 
 Task = tuple[Step, int | None]  # a step, on one slice or once
 
@@ -85,7 +87,10 @@ def _in_turn(steps: Sequence[Step], layout: Layout, chosen: schedules.Schedule) 
             return -1
         group, micro_batch = step.group, part % layout.micro_batches
         each = schedules.StagePass(group.stage, micro_batch, bool(group.backward_of))
-        return 2 * chosen.turn(each, layout.stages) + group.for_weights
+        # Weights' gradients fill a wait: a stage's after its turn, and any other's for an exchange.
+        return 2 * chosen.turn(each, layout.stages) + group.for_weights * (
+            1 if layout.stages > 1 else -1
+        )
 
     earlier = _dependencies(steps, layout)
     tasks = list(earlier)
@@ -141,10 +146,17 @@ class _Writer:
         self.small = {value.name: value.small for value in values if value.small}
         sums = (step for step in steps if isinstance(step, Transfer) and step.way is Way.SUM)
         self._summed = {value for step in sums for value in step.inputs}
+        # For each value, the devices whose slices read it.
+        self._readers: dict[Value, dict[str, None]] = collections.defaultdict(dict)
+        for step in steps:
+            if isinstance(step, Subgraph) and step.group.site is Site.SLICES:
+                devices = dict.fromkeys(self._device(step.group, part) for part in layout.slices)
+                for value in step.inputs:
+                    self._readers[value] |= devices
         self._subtotals: dict[tuple[Value, str], Slot] = {}
         for slot in given:
             self._copies[slot.name, slot.part].append(slot)
-        self.weights = WeightActions(self.actions, layout, given, policy)
+        self.weights = WeightActions(self.actions, steps, layout, given, policy)
 
     def _add(self, action: Action) -> None:
         self.actions.append(action)
@@ -262,15 +274,48 @@ class _Writer:
 
     def collect(self, transfer: Transfer) -> None:
         host, clustered = self._layout.host, self._policy.clustered
+        awaited = [node for node in transfer.nodes if self._is_awaited(node)]
+        if awaited and self._sums_in_one_hop():
+            self._all_reduce(awaited)
+            others = [node for node in transfer.nodes if node not in awaited]
+            transfer, awaited = Transfer(transfer.way, others, transfer.reader), []
         merges = list(self._sums(transfer)) if transfer.way is Way.SUM else [self._join(transfer)]
+        is_urgent = len(awaited) == len(transfer.nodes)
         for merge in merges:
             if clustered:  # the value's own name is for what all the processes make of it
                 merge.writes = [slot._replace(name=f"{slot.name}+") for slot in merge.writes]
+            merge.is_urgent = is_urgent and not clustered
             self._add(merge)
         if clustered:
             reads = [Slot(f"{value.name}+", None, host) for value in transfer.outputs]
             writes = [Slot(value.name, None, host) for value in transfer.outputs]
-            self._add(Action(Exchange(transfer), host, reads, writes))
+            self._add(Action(Exchange(transfer), host, reads, writes, is_urgent=is_urgent))
+
+    def _is_awaited(self, node: Node) -> bool:
+        """Tell whether it is a small sum that slices read, such as batch norm's statistics."""
+        (term,), (total,) = node.inputs, node.outputs
+        is_small = term.small and total.small and "float" in total.small[1] and not term.parameter
+        return bool(node.move == Move(Way.SUM) and is_small and self._readers[total])
+
+    def _sums_in_one_hop(self) -> bool:
+        policy = self._policy
+        has_peers = not policy.clustered and not policy.broken_links
+        is_few = 1 < len(self._layout.replicas) <= _MOST_IN_ONE_HOP
+        return has_peers and is_few and policy.uses(Shortcut.PEER_SUMS)
+
+    def _all_reduce(self, nodes: list[Node]) -> None:
+        """Have each device send its terms to every reader, which adds them up for itself."""
+        kinds = collections.defaultdict(list)
+        for node in nodes:
+            (term,), (total,) = node.inputs, node.outputs
+            sources = tuple(on for on in self._layout.devices if (term, on) in self._subtotals)
+            kinds[self.small[total.name][1], sources, tuple(self._readers[total])].append(node)
+        for (dtype, sources, targets), own in kinds.items():
+            terms = {on: [self._subtotals[node.inputs[0], on] for node in own] for on in sources}
+            totals = {node.outputs[0].name: self.small[node.outputs[0].name][0] for node in own}
+            name = f"sum{len(self.actions)}"
+            for action in all_reduce(terms, totals, dtype, targets, name):
+                self._add(action)
 
     def _join(self, transfer: Transfer) -> Action:
         layout, reader = self._layout, transfer.reader

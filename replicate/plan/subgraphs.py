@@ -11,11 +11,14 @@ Where = tuple[Site, str] | None  # a site and an owner, or None for a move
 Depth = tuple[int, int]  # rounds of work on the slices that follow, then changes of site in this
 
 
-def assign_groups(nodes: Sequence[Node], places: Mapping[Node, Place]) -> None:
+def assign_groups(
+    nodes: Sequence[Node], places: Mapping[Node, Place], light: Collection[Node] = ()
+) -> None:
     """Give each placed node a group. `nodes` are in order, and no stage or section goes back.
 
     Each goes as late as it can. So the count of a mask, say, is a small round of its own, and
-    leaves the rest of the model in one subgraph.
+    leaves the rest of the model in one subgraph. Where a round would begin with a group that has
+    only `light` nodes, they join the next section's.
     """
     # For each value, the earliest of its readers at each site.
     readers: dict[Value, dict[Where, Depth]] = collections.defaultdict(dict)
@@ -32,6 +35,30 @@ def assign_groups(nodes: Sequence[Node], places: Mapping[Node, Place]) -> None:
                 node.group = groups.setdefault((depth, places[node]), Group(*places[node]))
         for value in node.inputs:
             _keep_earliest(readers[value], found)
+    rounds = collections.defaultdict(list)
+    for (depth, _), group in groups.items():
+        if group.site is Site.SLICES:
+            rounds[depth, group.stage].append(group)
+    heavy, joined = {node.group for node in places if node not in light}, {}
+    for own in rounds.values():
+        first, *later = sorted(own, key=lambda group: group.section)
+        if later and first not in heavy:
+            joined[first] = later[0]
+    for node in places:
+        node.group = joined.get(node.group, node.group) if node.group else None
+
+
+def first_sections(nodes: Sequence[Node]) -> dict[str, int]:
+    """Return the first section in which the devices read each value, by its name."""
+    found: dict[str, int] = {}
+    for node in reversed(nodes):
+        if node.group:
+            sections = [node.group.section] if node.group.site is not Site.HOST else []
+        else:
+            sections = [found[v.name] for v in node.outputs if v.name in found and not node.move]
+        for value in node.inputs if sections else []:
+            found[value.name] = min(*sections, found.get(value.name, sections[0]))
+    return found
 
 
 def _keep_earliest(into: dict[Where, Depth], more: dict[Where, Depth]) -> None:
@@ -64,9 +91,11 @@ def make_steps(
     lies between them.
     """
     again = {node for node in nodes if node.repeatable and (recompute or node.name in repeated)}
-    steps = _in_order(nodes, _subgraphs(nodes, wanted, effects, again, None))
+    steps = _in_order(nodes, _subgraphs(nodes, wanted, effects, again, None), recompute)
     fused = _fusable(steps) if fuse else None
-    return _in_order(nodes, _subgraphs(nodes, wanted, effects, again, fused)) if fused else steps
+    if not fused:
+        return steps
+    return _in_order(nodes, _subgraphs(nodes, wanted, effects, again, fused), recompute)
 
 
 def _subgraphs(
@@ -115,11 +144,12 @@ def _subgraphs(
     return list(subgraphs.values())[::-1]
 
 
-def _in_order(nodes: Sequence[Node], subgraphs: list[Subgraph]) -> list[Step]:
+def _in_order(nodes: Sequence[Node], subgraphs: list[Subgraph], recompute: bool) -> list[Step]:
     """Sort the steps.
 
     Each move goes just before its first reader, so that it waits for nothing else. A weight's
-    gradient goes just after its maker, so that it travels while others are made.
+    gradient goes just after its section's last, so that it travels while others are made. With
+    `recompute` memory is short, and it goes just after its maker.
     """
     moves = {node.outputs[0]: node for node in nodes if node.move}
     makers = {value: subgraph for subgraph in subgraphs for value in subgraph.outputs}
@@ -127,12 +157,15 @@ def _in_order(nodes: Sequence[Node], subgraphs: list[Subgraph]) -> list[Step]:
     earlier = {
         subgraph: [makers[v] for v in subgraph.inputs if v in makers] for subgraph in subgraphs
     }
+    in_order = list(graphlib.TopologicalSorter(earlier).static_order())
+    gradients = {value: makers[value] for value in moves if value.parameter and value in makers}
+    making = set(gradients.values())
+    last = {subgraph.group.share: subgraph for subgraph in in_order if subgraph in making}
     summed = collections.defaultdict(list)
-    for value in moves:
-        if value.parameter and value in makers:
-            summed[makers[value]].append(value)
+    for value, maker in gradients.items():
+        summed[maker if recompute else last[maker.group.share]].append(value)
     steps: list[Step] = []
-    for subgraph in graphlib.TopologicalSorter(earlier).static_order():
+    for subgraph in in_order:
         steps += _transfers([moves.pop(v) for v in subgraph.inputs if v in moves], subgraph.group)
         steps.append(subgraph)
         steps += _transfers([moves.pop(v) for v in summed.get(subgraph, []) if v in moves], None)

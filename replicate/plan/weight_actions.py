@@ -2,22 +2,27 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from replicate.ir.actions import Action, Primitive, Slot
-from replicate.ir.graph import Site, Subgraph, Value
+from replicate.ir.graph import Site, Step, Subgraph, Transfer, Value, Way
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.parameters import FlatParameter, ParameterInfo
 from replicate.plan.collectives import Route, flat_parameters
 
-Turn = tuple[Subgraph, int]  # a subgraph, on one micro-batch of every replica
+Turn = tuple[Hashable, int]  # one or more subgraphs, on one micro-batch of every replica
 
 
 class WeightActions:
     """This adds the weights' and gradients' copies to `actions`, between the subgraphs."""
 
     def __init__(
-        self, actions: list[Action], layout: Layout, given: Sequence[Slot], policy: Policy
+        self,
+        actions: list[Action],
+        steps: Sequence[Step],
+        layout: Layout,
+        given: Sequence[Slot],
+        policy: Policy,
     ) -> None:
         self._actions, self._layout, self._policy = actions, layout, policy
         self.owners = {slot.name: slot.device for slot in reversed(given)}
@@ -25,12 +30,24 @@ class WeightActions:
         self.totals: dict[Value, Slot] = {}  # of the terms that have reached their owners
         self._near = set(given)  # a backward pass finds what its forward pass fetched
         self._numbers: dict[Turn, int] = {}
-        self._done: dict[Turn, list[Action]] = collections.defaultdict(list)
-        self._terms: dict[tuple[Turn, str], list[Slot]] = {}
+        self._done: dict[Turn, int] = collections.Counter()
+        self._terms: dict[tuple[Turn, str], dict[Value, Slot]] = collections.defaultdict(dict)
         self._names = (f"flat{i}" for i in itertools.count())
+        subgraphs = [step for step in steps if isinstance(step, Subgraph)]
+        self._read: dict[Hashable, dict[Value, None]] = collections.defaultdict(dict)
+        for subgraph in subgraphs:
+            self._read[subgraph.group.share] |= {v: None for v in subgraph.inputs if v.parameter}
+        # Subgraphs reduce their gradients together if one transfer adds them all up.
+        sums = (step for step in steps if isinstance(step, Transfer) and step.way is Way.SUM)
+        summed_by = {value: step for step in sums for value in step.inputs if value.parameter}
+        self._partners: dict[Subgraph, Hashable] = {}
+        for subgraph in subgraphs:
+            own = frozenset(summed_by[value] for value in subgraph.outputs if value in summed_by)
+            self._partners[subgraph] = (subgraph.group.share, own) if own else subgraph
+        self._counts = collections.Counter(self._partners.values())
 
-    def _turn(self, subgraph: Subgraph, part: int | None) -> Turn:
-        return subgraph, (part or 0) % self._layout.micro_batches
+    def _turn(self, subgraphs: Hashable, part: int | None) -> Turn:
+        return subgraphs, (part or 0) % self._layout.micro_batches
 
     def _devices(self, subgraph: Subgraph) -> list[str]:
         replicas = self._layout.replicas[: None if subgraph.group.site is Site.SLICES else 1]
@@ -51,7 +68,7 @@ class WeightActions:
     def bring(self, subgraph: Subgraph, part: int | None, device: str) -> dict[Value, Slot]:
         """Return the subgraph's weights on the device.
 
-        The first replica to ask gathers them for all.
+        The first replica to ask gathers them for all, with the rest of their section's.
         """
         turn = self._numbers.setdefault(self._turn(subgraph, part), len(self._numbers))
 
@@ -60,10 +77,13 @@ class WeightActions:
                 f"{weight.name}@{turn if self._policy.reshard_after_forward else ''}", None, on
             )
 
-        parameters = self._travelling(subgraph.inputs, subgraph)
-        weights = [
-            value for value, parameter in parameters.items() if parameter.weight == value.name
-        ]
+        wanted = list(subgraph.inputs)
+        if not self._policy.reshard_after_forward:
+            wanted += [v for v in self._read[subgraph.group.share] if v.name in self.owners]
+        parameters = self._travelling(wanted, subgraph)
+        weights = [v for v, parameter in parameters.items() if parameter.weight == v.name]
+        own_weights = [value for value in weights if value in subgraph.inputs]
+        weights = weights if own_weights else []
         devices = self._devices(subgraph)
         missing = [v for v in weights if any(near(v, on) not in self._near for on in devices)]
         for flat_parameter, own in flat_parameters(
@@ -84,7 +104,7 @@ class WeightActions:
                     made[i] = made[i] if slot in self._near else slot
                 self._near.update(made)
             self._actions += route.actions
-        return {value: near(value, device) for value in weights}
+        return {value: near(value, device) for value in own_weights}
 
     def finish(
         self, action: Action, summed: Sequence[Value], subtotals: dict[tuple[Value, str], Slot]
@@ -94,20 +114,22 @@ class WeightActions:
         assert isinstance(subgraph, Subgraph)
         if subgraph.group.site is Site.HOST:
             return
-        turn, devices = self._turn(subgraph, action.part), self._devices(subgraph)
+        turn, devices = self._turn(self._partners[subgraph], action.part), self._devices(subgraph)
         is_last = self._policy.reshard_after_forward or turn[1] == self._layout.micro_batches - 1
-        parameters = self._travelling(summed if is_last else [], subgraph)
-        self._terms[turn, action.device] = [subtotals.pop((v, action.device)) for v in parameters]
-        self._done[turn].append(action)
-        if len(self._done[turn]) < len(devices):
+        terms = self._terms[turn, action.device]
+        for value in self._travelling(summed if is_last else [], subgraph):
+            terms[value] = subtotals.pop((value, action.device))
+        self._done[turn] += 1
+        if self._done[turn] < len(devices) * self._counts[turn[0]]:
             return
+        parameters = self._travelling(list(terms), subgraph)
         owners, values = self.owners, list(parameters)
         if self._policy.clustered:
             owners = dict.fromkeys(owners, self._layout.host)
         for flat_parameter, own in flat_parameters(list(parameters.values()), owners, devices):
             route = Route(flat_parameter, next(self._names))
             sums = route.reduce_scatter(
-                {on: [self._terms[turn, on][i] for i in own] for on in devices}
+                {on: [self._terms[turn, on][values[i]] for i in own] for on in devices}
             )
             self._actions += route.actions
             self._accumulate(dict(zip((values[i] for i in own), sums, strict=True)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_calls, keras_variables, tf_graphs, tf_tapes
+from replicate._compat import keras_calls, keras_variables, tf_tapes
 from replicate.ir import symbolic
 from replicate.ir.actions import Slot
 from replicate.ir.graph import Step
@@ -24,7 +24,7 @@ from replicate.runtime.slices import Slices
 from replicate.runtime.traced_update import TracedUpdate
 from replicate.runtime.update import OptimizerApply, tensors_of
 from replicate.runtime.weight_cache import WeightCache
-from replicate.tracing import noise, ops
+from replicate.tracing import ops, tf_random
 from replicate.tracing.inputs import Inputs
 from replicate.tracing.tensors import Nest, filled, leading_size, local, tensors_in, unpack
 from replicate.tracing.trace import Trace
@@ -39,7 +39,7 @@ class Lowered(NamedTuple):
     trace: Trace  # It is the program's own, or a later one that computes the same.
     inputs: Inputs
     slices: Slices
-    twin: int = 0  # Any twin but the first draws other random numbers, and assigns nothing.
+    twin: int = 0  # Any twin but the first assigns nothing.
 
     def as_twin(self, number: int, layout: Layout) -> "Lowered":
         """Return the same call as one of several that run side by side, on those devices."""
@@ -77,7 +77,7 @@ class BatchRun:
         prefetched: dict[int, Prefetched],
     ) -> None:
         """It takes the inputs that it splits out of `prefetched`, which has them by their ids."""
-        planner, trace, inputs, slices, twin = self.lowered = lowered
+        planner, trace, inputs, slices, _ = self.lowered = lowered
         self.planner, self._trace, self._program = planner, trace, planner.program
         self._slices, self._process_group, self._notices, self._weight_cache = (
             slices,
@@ -102,7 +102,7 @@ class BatchRun:
         lying = {name: devices.short_name(t.device) for name, t in self._fed.items() if t.device}
         self.places = {name: on for name, on in lying.items() if on in planner.layout.devices}
         self.places |= {name: owners.of(variable) for name, variable in self._variables.items()}
-        self._fed |= {name: _read(variable, twin) for name, variable in self._variables.items()}
+        self._fed |= {name: _read(variable) for name, variable in self._variables.items()}
         self._fed |= {inner.name: outer for outer, inner in trace.graph.captures}
         tf_tapes.note_variables_of(trace.graph)
 
@@ -210,18 +210,14 @@ class BatchRun:
         fed = {inner.name: outer for outer, inner in trace.graph.captures} | self._fed
         values = {Slot(name, None, self.owner(name)): local(t) for name, t in fed.items()}
         values[self.slot(trace.total)] = tf.convert_to_tensor(slices.rows, tf.int32)
-        if trace.seed.consumers():
-            drawn = tf.random.uniform([2], 0, 2**62, tf.int64, seed=_first_seed(trace))
-            common = self._process_group.gather([drawn])[0][0]
-            values[self.slot(trace.seed)] = tf.ensure_shape(common, [2])
         return values | self._of_each_slice(slices)
 
     def _of_each_slice(self, slices: Slices) -> Values:
         trace, values = self._program.trace, {}
-        for part, stream in enumerate(slices.own):
+        for part, start in enumerate(slices.starts):
             values[self.slot(trace.rows, part)] = tf.convert_to_tensor(slices.held[part], tf.int32)
             values[self.slot(trace.share, part)] = slices.shares[part]
-            values[self.slot(trace.stream, part)] = tf.constant(stream, tf.int64)
+            values[self.slot(trace.first_row, part)] = _as_int64(start)
         return values
 
     def _first(
@@ -246,7 +242,9 @@ class BatchRun:
         first = len(tensors_in(self._trace.outputs))
         for (variable, _), value in zip(updates, found[first:], strict=False):
             with tf.device(owners.of(variable)):
-                variable.assign(value)
+                # `tf.random` goes on under a stateless scope too.
+                is_own = variable.name == tf_random.NAME
+                (keras_variables.storage(variable) if is_own else variable).assign(value)
         return found
 
     def _feed_prefetched(self, values: Values) -> dict[Slot, tuple[str, Prefetched]]:
@@ -340,16 +338,13 @@ class BatchRun:
         return tensor
 
 
-def _read(variable: keras.Variable, twin: int) -> tf.Tensor:
+def _read(variable: keras.Variable) -> tf.Tensor:
     with keras_calls.autocasting(None), tf.device(owners.of(variable)):
-        value = tf.convert_to_tensor(variable.value)
-        return noise.on_stream(value, twin) if twin and keras_variables.is_seed(variable) else value
+        return tf.convert_to_tensor(variable.value)
 
 
-def _first_seed(trace: Trace) -> int | None:
-    """Find the first `seed=` among `tf.random`'s ops, so that it still makes the run repeatable."""
-    drawing = (op for op in trace.operations if ops.is_draw(op) and tf_graphs.is_stateful(op))
-    return next((op.get_attr("seed2") for op in drawing), None) or None
+def _as_int64(count: int | tf.Tensor) -> tf.Tensor:
+    return tf.constant(count, tf.int64) if isinstance(count, int) else tf.cast(count, tf.int64)
 
 
 def _check_rnn_rows(states: list[keras.Variable], rows: int | tf.Tensor) -> None:

@@ -14,7 +14,7 @@ from replicate.lowering.program import Program
 from replicate.lowering.weight_uses import WeightTraffic
 from replicate.parameters import layer_traits
 from replicate.plan.sections import SECTIONS, cluster_sections
-from replicate.runtime import capacity, compile_cache
+from replicate.runtime import capacity, compile_cache, explain
 from replicate.runtime.batch_run import BatchRun, Lowered
 from replicate.runtime.engine import Engine
 from replicate.runtime.options import Captured, Request
@@ -24,7 +24,9 @@ from replicate.runtime.slices import Count
 from replicate.sharding.fixed_point import propagate
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import derivative_limits, trace, tracer
+from replicate.tracing.batch_norm import Statistics
 from replicate.tracing.descriptions import fingerprint
+from replicate.tracing.draws import Numbers
 from replicate.tracing.inputs import Inputs, Rows, shared_inputs
 from replicate.tracing.tensors import Nest, tensors_in
 from replicate.tracing.user_code import UserCode
@@ -88,6 +90,9 @@ def run_of(engine: Engine, lowered: Lowered, request: Request) -> BatchRun:
     # A conditional or a function in the step may not run, and would leave nothing for the next.
     own = (t for t in lowered.inputs.tensors if id(t) in request.prefetched)
     prefetched = request.prefetched if all(tf_graphs.is_tracing(t.graph) for t in own) else {}
+    recorder = lowered.trace.recorder
+    if recorder.normalized and engine.options.sync_batch_norm is None and not engine.is_on_paper:
+        engine.notices.give(explain.of_micro_batches(recorder.normalized[0]), about="batch norm")
     run = BatchRun(lowered, engine.process_group, engine.notices, engine.weight_cache, prefetched)
     if not tf.executing_eagerly():
         request.runs.append(run)
@@ -225,7 +230,6 @@ def _capture(
     It is always traced, because Python may have changed it, but the rest is done once.
     """
     fingerprint_of = functools.cache(fingerprint)
-    by_slice = not engine.options.sync_batch_norm and len(engine.slices(0).sizes) > 1
     has_own_code = _has_own_code(model) or (not penalties and layer_traits.has_own_scoring(model))
     is_unread = has_own_code and not engine.policy.uses(Shortcut.RETRACE)
     call = trace.TraceRequest(
@@ -233,11 +237,12 @@ def _capture(
         function,
         inputs,
         engine.layout.devices[0],
-        by_slice,
+        _statistics(engine),
         code,
         engine.capacity,
         outputs_only=request.outputs_only,
         own_rows_only=request.own_rows_only,
+        differentiated=request.differentiated,
         scores=not penalties,
         tables_on_device=request.tables_on_device,
         at_real_size=bool(code.effect) or is_unread,
@@ -255,7 +260,8 @@ def _capture(
     if planner is None:
         sharding = propagate(traced, traced.results(penalties), request.differentiated)
         ends = _stage_ends(engine, model, traced, sharding, request)
-        program = Program(traced, sharding, ends, traffic)
+        numbers = Numbers.of(engine.template, request.jit_compile)
+        program = Program(traced, sharding, ends, traffic, numbers)
         results_on = request.results_on or engine.results_on
         planner = Planner(
             program,
@@ -273,6 +279,15 @@ def _capture(
         if not traced.recorder.needs_these_rows:
             engine.checked = [*engine.checked, (key, found)][-most:]
     return Captured(planner, traced)
+
+
+def _statistics(engine: Engine) -> Statistics:
+    if len(engine.slices(0).sizes) == 1:
+        return Statistics.AS_WRITTEN
+    if engine.options.normalizes_slices:
+        return Statistics.BY_SLICE
+    pools = engine.policy.uses(Shortcut.POOLED_MOMENTS)
+    return Statistics.POOLED if pools else Statistics.AS_WRITTEN
 
 
 def _stream_weights_if_needed(engine: Engine, traced: trace.Trace, request: Request) -> None:

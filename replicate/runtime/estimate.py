@@ -65,7 +65,7 @@ class Estimate:
         self.program, host = planner.program, engine.layout.host
         trace = self.program.trace
         self._variables = {t.name: variable for variable, t in trace.variables.inputs.values()}
-        whole = [*trace.stand_ins.placeholders, trace.total, trace.seed]
+        whole = [*trace.stand_ins.placeholders, trace.total]
         whole += [inner for _, inner in trace.graph.captures]
         wanted, update = self.program.results, None
         read = trace.variables.inputs
@@ -76,7 +76,7 @@ class Estimate:
             whole += derivative.seeds
         given = [Slot(tensor.name, None, host) for tensor in whole]
         given += [Slot(name, None, engine.owner_of(v)) for name, v in self._variables.items()]
-        each = trace.rows, trace.share, trace.stream
+        each = trace.rows, trace.share, trace.first_row
         given += [Slot(t.name, part, host) for t in each for part in planner.layout.slices]
         self._executable = planner.executable(wanted, given, first=True, update=update)
         self.plan = self._executable.plan

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+import keras
 import tensorflow as tf
 
 from replicate.ir import symbolic
@@ -11,8 +12,8 @@ from replicate.ir.plans import Plan
 from replicate.lowering.program import Program
 from replicate.parameters import layer_traits
 from replicate.runtime.slices import Slices
-from replicate.sharding.propagation import IN_PYTHON
 from replicate.sharding.strategies import WHOLE
+from replicate.tracing import ops
 from replicate.util.notices import Notices
 
 
@@ -20,21 +21,21 @@ from replicate.util.notices import Notices
 class Finding:
     subject: str  # "layer 'name'", or "the loss or a metric"
     op: str
-    device: str | None  # where it runs once. None for Python code, which stays on each slice
+    device: str  # where it runs once
+    is_python: bool
 
 
 def findings(program: Program, plan: Plan) -> list[Finding]:
     """Return the first finding for each layer."""
-    found: dict[tuple[str, bool], Finding] = {}
+    found: dict[str, Finding] = {}
     for subgraph in plan.steps:
-        for node in subgraph.nodes if isinstance(subgraph, Subgraph) else []:
-            strategy = program.strategies.get(node.name)
-            if strategy and strategy.why and isinstance(subgraph, Subgraph):
-                once = subgraph.group.site is Site.DEVICE
-                device = plan.layout.replicas[0][subgraph.group.stage] if once else None
-                subject = subject_of(program, node.name)
-                if once or strategy.why == IN_PYTHON:
-                    found.setdefault((subject, once), Finding(subject, strategy.why, device))
+        if isinstance(subgraph, Subgraph) and subgraph.group.site is Site.DEVICE:
+            device = plan.layout.replicas[0][subgraph.group.stage]
+            for op in program.operations(subgraph):
+                if (strategy := program.strategies.get(op.name)) and strategy.why:
+                    subject = subject_of(program, op.name)
+                    is_python = any(inner.type in ops.PYTHON for inner in ops.within([op]))
+                    found.setdefault(subject, Finding(subject, strategy.why, device, is_python))
     return list(found.values())
 
 
@@ -59,24 +60,35 @@ def subject_of(program: Program, op_name: str) -> str:
     return f"layer '{span.path}'" if span else "the loss or a metric"
 
 
+def of_micro_batches(layer: keras.Layer) -> str:
+    return (
+        f"With `micro_batches`, layer '{layer.name}' and any other batch norm normalise each "
+        "micro-batch by itself, so the result is not one device's. Pass `sync_batch_norm=True` "
+        "for the whole batch's statistics, which holds all the micro-batches at once, or "
+        "`sync_batch_norm=False` to accept this."
+    )
+
+
 def give_notices(program: Program, plan: Plan, slices: Slices, notices: Notices) -> None:
     if len(slices.sizes) == 1:
         return
     for finding in findings(program, plan):
         subject = finding.subject[0].upper() + finding.subject[1:]
-        if finding.device:
+        if finding.is_python:
+            notices.give(
+                f"{subject} calls Python code, which may mix samples, so it runs once, on the "
+                f"whole batch. What is computed from its result alone runs on {finding.device}. "
+                "The result is one device's. If that code treats each sample by itself, put it in "
+                "a layer that has `per_example = True`, and every GPU will run it.",
+                about=finding.subject,
+            )
+        else:
             notices.give(
                 f"{subject} needs the whole batch for its {finding.op} op, so that part runs once, "
                 f"on {finding.device}. The result is one device's, and the rest stays spread. To "
                 "spread this too, leave the batch's size open and mix rows only by sums, means "
                 "and extremes, or move the work to the input pipeline.",
                 about=finding.subject,
-            )
-        else:
-            notices.give(
-                f"{subject} calls Python code, which sees one replica's slice at a time. If that "
-                "code mixes rows, the result differs from one device's. Write it with ops, or "
-                "check it with `replicate.verify`."
             )
     for op in _picking_rows(program):
         subject = subject_of(program, op.name)

@@ -19,7 +19,7 @@ from replicate.tracing import trace
 @dataclasses.dataclass(frozen=True)
 class Options:
     layout: Layout
-    sync_batch_norm: bool = False
+    sync_batch_norm: bool | None = None
     stages: int | Sequence[str] = 1
     recompute: bool = False
     batch_size: int | None = None
@@ -30,6 +30,16 @@ class Options:
     @property
     def weights_device(self) -> str:
         return "spread" if self.spread else self.layout.host
+
+    @property
+    def normalizes_slices(self) -> bool:
+        """Tell whether batch norm takes each slice alone.
+
+        Micro-batches are asked for to save memory, and all would have to be held to pool theirs.
+        """
+        if self.sync_batch_norm is None:
+            return self.layout.micro_batches > 1
+        return not self.sync_batch_norm
 
     def with_weights_on(self, place: str) -> "Options":
         """Return the same options, but for `weights_device`."""

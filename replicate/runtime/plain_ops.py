@@ -37,8 +37,8 @@ def obstacle(program: Program, slices: Slices) -> str | None:
 
 
 def differs_by_slice(program: Program) -> bool:
-    """Tell whether its result depends on how the batch is divided, through noise or batch norm."""
-    return bool(program.trace.stream.consumers() or program.trace.recorder.normalized)
+    """Tell whether its result depends on how the batch is divided, as batch norm by slice does."""
+    return bool(program.trace.recorder.normalized)
 
 
 def executable(

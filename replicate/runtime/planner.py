@@ -8,6 +8,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from replicate._compat import tf_functions
 from replicate.ir.actions import Slot
 from replicate.ir.graph import Site, Step, Subgraph, Update, Value
 from replicate.ir.layout import Layout, Policy
@@ -49,9 +50,7 @@ class Planner:
         self._is_undivided, site = is_undivided, Site.DEVICE if is_undivided else Site.SLICES
         self._compiler = Compiler(program, jit_compile, layout.devices[0], cache, site)
         forward = [s for s in program.steps(program.results) if isinstance(s, Subgraph)]
-        with_loops = (
-            p for p in forward if any(op.type in ops.CONTAINERS for op in program.operations(p))
-        )
+        with_loops = (p for p in forward if any(map(_saves_inside, program.operations(p))))
         # XLA takes a loop's or a conditional's gradient only if it was traced for XLA.
         self._for_xla = {
             subgraph.group for subgraph in with_loops if self._compiler.is_candidate(subgraph)
@@ -86,12 +85,21 @@ class Planner:
     def derivative(self, outputs: Sequence[tf.Tensor], sources: Sequence[str]) -> Derivative:
         key = tuple(tensor.name for tensor in outputs), tuple(sources)
         if key not in self._derivatives:
-            # The weights' gradients would need all that a recomputed section has let go.
-            splits = self.layout.micro_batches > 1 and not self._recompute
             self._derivatives[key] = differentiate(
-                self.program, outputs, sources, self._for_xla, splits
+                self.program, outputs, sources, self._for_xla, self._splits
             )
         return self._derivatives[key]
+
+    def _splits(self, subgraph: Subgraph) -> bool:
+        """Tell whether others wait for the subgraph's backward pass, and not for all of it."""
+        layout, policy = self.layout, self.policy
+        if self._recompute:  # The weights' gradients would need all that a section has let go.
+            return False
+        if layout.micro_batches > 1:
+            return bool(subgraph.group.stage)
+        hides = layout.orders_exchanges and layout.stages == 1 and policy.packs
+        is_direct = policy.uses(Shortcut.PEER_SUMS) and not policy.clustered
+        return hides and is_direct and any(map(self.program.is_pooled, subgraph.inputs))
 
     def executable(
         self,
@@ -181,6 +189,11 @@ class Planner:
         group = subgraph.group
         is_forward = group.site is not Site.HOST and not group.backward_of
         return is_forward or any(map(ops.may_refuse, self.program.operations(subgraph)))
+
+
+def _saves_inside(op: tf.Operation) -> bool:
+    """Tell whether its gradient reads values from inside it. A compiled call's repeats them."""
+    return op.type in ops.CONTAINERS and not tf_functions.is_compiled_call(op)
 
 
 def _names(tensors: Sequence[tf.Tensor]) -> tuple[str, ...]:

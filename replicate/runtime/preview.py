@@ -15,6 +15,7 @@ from replicate.parameters.wide_layers import Capacity
 from replicate.sharding.fixed_point import propagate
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import trace, tracer
+from replicate.tracing.batch_norm import Statistics
 from replicate.tracing.inputs import Inputs, shared_inputs
 from replicate.tracing.tensors import Nest
 from replicate.tracing.user_code import UserCode
@@ -43,7 +44,9 @@ def traced(model: keras.Model, capacity: Capacity) -> tuple[trace.Trace, Shardin
     with tf_graphs.new_graph("preview").as_default(), keras_calls.calling_with({}):
         arguments = [keras.tree.map_structure(_stand_in, graph.input)]
         inputs = Inputs(arguments, shared_inputs(model, arguments))
-        request = trace.TraceRequest(model, call, inputs, devices.default(), False, code, capacity)
+        request = trace.TraceRequest(
+            model, call, inputs, devices.default(), Statistics.AS_WRITTEN, code, capacity
+        )
         try:
             found = tracer.trace(request)
             return found, propagate(found, found.results(penalties=True), differentiated=False)

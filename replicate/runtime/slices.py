@@ -83,7 +83,7 @@ class Slices:
         borrowed = _at_most_one(rows)
         self.held = [self.sizes[i] + (1 - self._real[i]) * borrowed for i in self.own]
         self.held = [rows] if len(self.sizes) == 1 else self.held
-        self._starts = self._offsets(self.sizes)
+        self.starts = self._offsets(self.sizes)  # of this process's slices, in the whole batch
         self.first_row = sum(self.sizes[: self.own.start])
         self.own_rows = own_rows or {}
 
@@ -118,7 +118,7 @@ class Slices:
         each = _for_each_row(_length(tensor, axis), _at_least_one(self.rows))
         return [
             take(tensor, axis, start * each, (start + held) * each)
-            for start, held in ((self._starts[i], self.held[i]) for i in parts)
+            for start, held in ((self.starts[i], self.held[i]) for i in parts)
         ]
 
     def unstack(self, tensor: tf.Tensor) -> list[tf.Tensor]:

@@ -5,7 +5,7 @@ all of it runs once.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -26,7 +26,7 @@ from replicate.ir.placements import (
 )
 from replicate.ir.symbolic import Shape
 from replicate.sharding.strategies import WHOLE, Form, Hints, OpStrategy, Want, on_slices
-from replicate.tracing import custom_gradients, ops
+from replicate.tracing import custom_gradients, ops, replay
 from replicate.tracing.static_shapes import is_open, new_length, shape_of
 
 
@@ -38,7 +38,11 @@ class Propagation(Protocol):
     strategies: dict[str, OpStrategy]
 
     def inside(
-        self, graph: tf.Graph, given: Mapping[str, ShardingSpec], linear: bool = False
+        self,
+        op: tf.Operation,
+        graph: tf.Graph,
+        given: Mapping[str, ShardingSpec],
+        linear: bool = False,
     ) -> "Propagation": ...
 
     def stays_on_slices(self, graph: tf.Graph) -> bool: ...
@@ -58,7 +62,8 @@ def read(
 
     def through(graph: tf.Graph, arguments: list[ShardingSpec]) -> list[ShardingSpec]:
         names = (tensor.name for tensor in graph.inputs)
-        inners.append((propagator.inside(graph, dict(zip(names, arguments, strict=False))), graph))
+        known = dict(zip(names, arguments, strict=False))
+        inners.append((propagator.inside(op, graph, known), graph))
         return [inners[-1][0].specs[tensor.name] for tensor in graph.outputs]
 
     if op.type == "IdentityN":
@@ -82,13 +87,28 @@ def read(
     shapes = [shape_of(t, spec.shape) for t, spec in zip(op.outputs, outputs, strict=False)]
     fits &= all(inner.stays_on_slices(graph) for inner, graph in inners)
     fits &= len(shapes) == len(op.outputs) and all(map(_can_leave, op.outputs, outputs))
+    draws = {key: own for inner, graph in inners for key, own in _divided_draws(inner, graph)}
+    # To divide them it is rebuilt, and one function's ops may serve several calls.
+    if draws and (
+        op.type in ops.CALLS or not replay.can_rebuild(op, propagator.hints.differentiated)
+    ):
+        fits = False
     if set(wants) == {WHOLE} and not ops.has_effect(op) and fits:
         return OpStrategy(None, wants, [ShardingSpec(REPLICATE, shape) for shape in shapes]), shapes
     if not fits:
         return None, shapes
-    whys = (strategy.why for inner, _ in inners for strategy in inner.strategies.values())
     leaving = list(map(_leaving, op.outputs, outputs, shapes))
-    return OpStrategy(Site.SLICES, wants, leaving, max(whys, default="")), shapes
+    return OpStrategy(Site.SLICES, wants, leaving, draws=draws), shapes
+
+
+def _divided_draws(
+    inner: Propagation, graph: tf.Graph
+) -> Iterator[tuple[tf.Operation, OpStrategy]]:
+    for op in graph.get_operations():
+        strategy = inner.strategies[op.name]
+        yield from strategy.draws.items()
+        if ops.is_draw(op) and isinstance(strategy.outputs[0].placement, Shard):
+            yield op, strategy
 
 
 def _can_leave(tensor: tf.Tensor, spec: ShardingSpec) -> bool:
@@ -187,14 +207,14 @@ def _gradient_keeps_rows(
     for outer, inner in graph.captures:
         if tf.is_symbolic_tensor(outer) and outer.graph is op.graph:
             known[inner.name] = on_slices(outer, propagator.specs[outer.name])[1]
-    backward = propagator.inside(graph, known, linear=True)
+    backward = propagator.inside(op, graph, known, linear=True)
     for gradient, spec in zip(gradients, given, strict=False):
         if gradient is not None and not custom_gradients.is_zero(gradient):
             found = backward.specs[gradient.name]
             expected = spec.placement if isinstance(spec.placement, Shard) else Partial()
             if found.placement != expected:
                 return False
-    return backward.stays_on_slices(graph)
+    return backward.stays_on_slices(graph) and not any(_divided_draws(backward, graph))
 
 
 def _runs_once_inside(propagator: Propagation, op: tf.Operation) -> bool:
@@ -212,8 +232,8 @@ def _runs_once_inside(propagator: Propagation, op: tf.Operation) -> bool:
     return False
 
 
-def in_python(op: tf.Operation, specs: list[ShardingSpec], why: str) -> OpStrategy | None:
-    """Shard a Python callback, which cannot be read.
+def in_python(op: tf.Operation, specs: list[ShardingSpec]) -> OpStrategy | None:
+    """Shard a Python callback that is said to keep examples apart.
 
     What it returns has rows if it is declared with an open axis.
     """
@@ -231,7 +251,7 @@ def in_python(op: tf.Operation, specs: list[ShardingSpec], why: str) -> OpStrate
             outputs.append(ShardingSpec(Shard(), shape_of(tensor, [length, *declared[1:]])))
         else:
             outputs.append(ShardingSpec(LOCAL, shape_of(tensor)))
-    return OpStrategy(Site.SLICES, list(wants), outputs, why)
+    return OpStrategy(Site.SLICES, list(wants), outputs)
 
 
 def _declared_shape(tensor: tf.Tensor) -> tf.TensorShape:

@@ -1,9 +1,12 @@
 """Propagate placements to a fixed point, then adjust each op in the light of what reads it."""
 
+import functools
+
 import tensorflow as tf
 
 from replicate.ir.graph import Site
 from replicate.ir.placements import LOCAL, Shard
+from replicate.parameters import layer_traits
 from replicate.sharding.propagation import Propagator
 from replicate.sharding.strategies import WHOLE, Form, Hints, OpStrategy, Sharding
 from replicate.tracing import ops
@@ -25,6 +28,7 @@ def propagate(trace: Trace, results: list[tf.Tensor], differentiated: bool) -> S
         measured=given.measures,
         differentiated=differentiated,
         results={tensor.name for tensor in results},
+        is_per_example=functools.partial(_is_per_example, trace),
     )
     while True:
         propagator = Propagator(trace.specs, hints, once)
@@ -34,6 +38,11 @@ def propagate(trace: Trace, results: list[tf.Tensor], differentiated: bool) -> S
         once |= more
     _skip_needless_splits(trace.operations, propagator)
     return Sharding(results, propagator.specs, propagator.strategies, propagator.heavy, hints)
+
+
+def _is_per_example(trace: Trace, op: tf.Operation) -> bool:
+    span = trace.op_spans.get(op.name)
+    return any(layer_traits.is_per_example(s.layer) for s in (span.and_enclosing() if span else []))
 
 
 def _sharing_what_is_written(operations: list[tf.Operation]) -> set[str]:

@@ -144,7 +144,7 @@ def _first(*positions: int, shape: int | None = None) -> Rule:
 
 rule("""
     AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative Dilation2D
-    ExtractImagePatches ExtractVolumePatches LRN MaxPool MaxPool3D MaxPoolV2 Multinomial
+    ExtractImagePatches ExtractVolumePatches LRN MaxPool MaxPool3D MaxPoolV2
     ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor ScaleAndTranslate SpaceToDepth
     StatelessMultinomial
 """)(_first(0))
@@ -402,10 +402,10 @@ def _tile(op: Op) -> Axes:
 
 
 DRAWS = """
-    RandomStandardNormal RandomUniform RandomUniformInt StatelessRandomNormal
-    StatelessRandomNormalV2 StatelessRandomUniform StatelessRandomUniformFullInt
-    StatelessRandomUniformFullIntV2 StatelessRandomUniformInt StatelessRandomUniformIntV2
-    StatelessRandomUniformV2 StatelessTruncatedNormal StatelessTruncatedNormalV2 TruncatedNormal
+    StatelessRandomNormal StatelessRandomNormalV2 StatelessRandomUniform
+    StatelessRandomUniformFullInt StatelessRandomUniformFullIntV2 StatelessRandomUniformInt
+    StatelessRandomUniformIntV2 StatelessRandomUniformV2 StatelessTruncatedNormal
+    StatelessTruncatedNormalV2
 """
 
 

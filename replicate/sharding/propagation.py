@@ -27,11 +27,9 @@ from replicate.sharding import containers, partials
 from replicate.sharding.axis_labels import Labelled
 from replicate.sharding.op_rules import axes_of
 from replicate.sharding.strategies import AS_IT_IS, WHOLE, Hints, OpStrategy, on_slices
-from replicate.tracing import ops, shape_folding
+from replicate.tracing import draws, ops, shape_folding
 from replicate.tracing.spans import Role
 from replicate.tracing.static_shapes import shape_of
-
-IN_PYTHON = "python"  # the `why` of a callback that stays on its slice
 
 
 class Propagator:
@@ -53,11 +51,18 @@ class Propagator:
         self._slice_statistics = False
 
     def inside(
-        self, graph: tf.Graph, given: Mapping[str, ShardingSpec], linear: bool = False
+        self,
+        op: tf.Operation,
+        graph: tf.Graph,
+        given: Mapping[str, ShardingSpec],
+        linear: bool = False,
     ) -> "Propagator":
-        inner = Propagator(
-            given, Hints(differentiated=self.hints.differentiated), depth=self.depth + 1
+        """Read a graph that the op holds."""
+        hints = Hints(
+            differentiated=self.hints.differentiated,
+            is_per_example=lambda _: self.hints.is_per_example(op),
         )
+        inner = Propagator(given, hints, depth=self.depth + 1)
         inner.linear = linear
         inner.read(graph.get_operations())
         return inner
@@ -170,14 +175,14 @@ class Propagator:
         labelled = Labelled(op, specs, axes) if axes else None
         on_host = self._belongs_on_host(op, role)
         indexes = self._unpacks(op, specs) and not any(map(ops.is_differentiable, op.outputs))
-        may_cut = not on_host and not indexes and op.name not in self._once
+        may_cut = not (on_host or indexes or op.name in self._once)
         if op.type in ops.CONTAINERS or op.type == "IdentityN":
             strategy, shapes = containers.read(self, op, specs)
             if strategy and may_cut and (strategy.site or not self._follows_a_device(op)):
                 return strategy
             return self._whole(op, specs, shapes, on_host, doubtful=strategy is None)
-        if op.type in ops.PYTHON and may_cut and role is not Role.SCORING:
-            if strategy := containers.in_python(op, specs, IN_PYTHON):
+        if op.type in ops.PYTHON and may_cut and self.hints.is_per_example(op):
+            if strategy := containers.in_python(op, specs):
                 return strategy
         if labelled and may_cut and (strategy := labelled.cut(self.can_compute)):
             return strategy
@@ -235,18 +240,19 @@ class Propagator:
             None, [WHOLE] * len(specs), [ShardingSpec(REPLICATE, s) for s in shapes]
         )
         from_data = any(tensor.name in self._data for tensor in op.inputs)
-        draws = any(map(ops.is_draw, ops.within([op])))
+        drawn = {inner.type for inner in ops.within([op]) if ops.is_draw(inner)}
         if on_host or self._unpacks(op, specs):
             strategy.site = Site.HOST
         elif doubtful or any(spec.has_rows for spec in specs) or (from_data and ops.is_heavy(op)):
             strategy.site, strategy.why = Site.DEVICE, op.type
-        elif any(spec.placement is LOCAL for spec in specs) and not draws:
+        elif any(spec.placement is LOCAL for spec in specs) and not drawn:
             return self._on_own_rows(op, specs) or strategy
-        elif op.name in self._once or self._follows_a_device(op):
+        # A GPU draws other categories from a seed than the CPU does.
+        elif op.name in self._once or self._follows_a_device(op) or draws.CATEGORICAL in drawn:
             strategy.site = Site.DEVICE
-        elif draws or op.type in ops.PYTHON or ops.has_effect(op) or self._reads_table(op):
+        elif drawn or op.type in ops.PYTHON or ops.has_effect(op) or self._reads_table(op):
             strategy.site = Site.DEVICE if ops.is_heavy(op) else Site.HOST
-            if self.depth and not draws:
+            if self.depth and drawn <= draws.ALIKE_ON_ANY_DEVICE:
                 strategy.site = None
         return strategy
 
@@ -281,8 +287,7 @@ class Propagator:
                 want.is_met_by(spec) for want, spec in zip(strategy.wants, specs, strict=True)
             ):
                 return False
-            # Only a seed that was made for the slice gives it numbers of its own.
-            if ops.is_draw(op) and all(spec.placement is not LOCAL for spec in specs):
+            if ops.advances_a_stream(op.type):  # Each slice would draw from a stream of its own.
                 return False
         return True
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +49,8 @@ class OpStrategy:
     wants: list[Want]
     outputs: list[ShardingSpec]
     why: str = ""  # what a notice should say of it
+    # A loop or a conditional on the slices may hold draws, of which each slice makes a part.
+    draws: Mapping[tf.Operation, "OpStrategy"] = dataclasses.field(default_factory=dict)
 
 
 def split_axis(tensor: tf.Tensor, spec: ShardingSpec) -> int | None:
@@ -85,6 +87,8 @@ class Hints:
     measured: Collection[str] = ()  # the lengths that can be read from those
     differentiated: bool = True
     results: Collection[str] = ()
+    # Tell whether the user has said that an op's Python code keeps examples apart.
+    is_per_example: Callable[[tf.Operation], bool] = lambda _: False
 
     def can_compute(self, length: Length) -> bool:
         """Tell whether the call's arguments alone give the length, with no wait for any slice."""

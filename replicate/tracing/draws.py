@@ -1,64 +1,103 @@
-"""Give each slice its own stream of random numbers, from seeds made outside any subgraph.
+"""Make a random draw give the numbers that plain Keras would get, whether or not XLA runs it.
 
-Every subgraph can then run again to the same result, and every process draws the same numbers for
-what they all compute.
+XLA and TensorFlow's own kernels draw the same bits from a seed, and make other floats of them.
+Keras uses one or the other for its whole step, while we choose for each subgraph.
 """
 
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import keras
 import tensorflow as tf
 
-from replicate._compat import tf_graphs
+from replicate.parameters import xla_support
 
-# Far apart, so that no slice's stream is that of a layer with a neighbouring seed.
-_STRIDE = 982_451_653
-_STATELESS_TWINS = {
-    "RandomStandardNormal": "StatelessRandomNormal",
-    "RandomUniform": "StatelessRandomUniform",
-    "TruncatedNormal": "StatelessTruncatedNormal",
-}
+UNIFORM, BITS = "StatelessRandomUniformV2", "StatelessRandomUniformFullIntV2"
+INTEGERS, CATEGORICAL = "StatelessRandomUniformIntV2", "StatelessMultinomial"
+NORMAL, TRUNCATED = "StatelessRandomNormalV2", "StatelessTruncatedNormalV2"
+ALIKE_ON_ANY_DEVICE = frozenset({UNIFORM, BITS, INTEGERS, NORMAL, TRUNCATED})
+_ALIKE_UNDER_XLA = frozenset({BITS, INTEGERS})
+_OTHER_UNDER_XLA = frozenset({UNIFORM, NORMAL, TRUNCATED, CATEGORICAL})  # It has no further draw.
 
-
-def seed_inside(graphs: list[tf.Graph], state: tf.Tensor, stream: tf.Tensor) -> tf.Tensor:
-    """Return a generator's state for a loop or a conditional, whose ops cannot be edited later."""
-    turn = tf.zeros_like(stream)
-    for graph in filter(tf_graphs.is_loop, graphs):  # traced once, yet each turn needs new numbers
-        turn = (turn + tf.cast(tf_graphs.loop_counter(graph), stream.dtype) + 1) * _STRIDE
-    return state + tf.cast(tf.stack([stream * _STRIDE, turn]), state.dtype)
+_PHILOX = tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value
+_MANTISSA_BITS = {tf.bfloat16: 7, tf.float16: 10, tf.float32: 23}
 
 
-def on_stream(state: tf.Tensor, stream: int) -> tf.Tensor:
-    """Return a generator's state, moved to that stream."""
-    return state + tf.cast(tf.constant([stream * _STRIDE, 0], tf.int64), state.dtype)
+class Numbers(enum.Enum):
+    """This says whose numbers plain Keras would draw."""
+
+    PLAIN = enum.auto()  # TensorFlow's, and we compile nothing either
+    PLAIN_UNDER_XLA = enum.auto()  # TensorFlow's, though we may compile some subgraphs
+    XLA = enum.auto()
+
+    @classmethod
+    def of(cls, model: keras.Model, jit_compile: bool | str) -> "Numbers":
+        if xla_support.keras_would_compile(model, jit_compile):
+            return cls.XLA
+        return cls.PLAIN_UNDER_XLA if jit_compile else cls.PLAIN
+
+    def allows_xla(self, op_type: str) -> bool:
+        """Tell whether XLA may compile a draw of that type, as `Draw.made` leaves it."""
+        return op_type in _ALIKE_UNDER_XLA or (self is Numbers.XLA and op_type in _OTHER_UNDER_XLA)
 
 
-def give_own_stream(op: tf.Operation, stream: tf.Tensor) -> None:
-    """Move the op's seed to the slice's stream. The first slice keeps the seed of one device."""
-    names = [argument.name for argument in op.op_def.input_arg]
-    position = names.index("key" if "key" in names else "seed")
-    seed = op.inputs[position]
-    signed = tf.bitcast(seed, tf.int64) if seed.dtype == tf.uint64 else seed
-    moved = signed + tf.cast(stream * _STRIDE, signed.dtype)
-    tf_graphs.set_input(op, position, tf.bitcast(moved, tf.uint64) if signed is not seed else moved)
+class Draw(NamedTuple):
+    """A draw is a stateless random op that is yet to be made, with its arguments by name."""
+
+    kind: str
+    arguments: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, op: tf.Operation, inputs: list[tf.Tensor]) -> "Draw":
+        names = inspect.signature(getattr(tf.raw_ops, op.type)).parameters
+        attributes = {name: op.get_attr(name) for name in names if name in op.node_def.attr}
+        return cls(op.type, dict(zip(names, inputs, strict=False)) | attributes)
+
+    def but(self, **arguments: Any) -> "Draw":
+        return Draw(self.kind, {**self.arguments, **arguments})
+
+    @property
+    def uses_philox(self) -> bool:
+        return "alg" in self.arguments and tf.get_static_value(self.arguments["alg"]) in _PHILOX
+
+    def made(self, numbers: Numbers = Numbers.PLAIN) -> tf.Tensor:
+        """Make the draw in the graph at hand."""
+        is_uniform = self.kind == UNIFORM and self.arguments["dtype"] in _MANTISSA_BITS
+        if is_uniform and self.uses_philox and numbers is not Numbers.PLAIN:
+            bits = Draw(BITS, self.arguments).but(dtype=tf.uint32).made()
+            return _uniform(bits, self.arguments["dtype"], numbers)
+        if self.kind not in _OTHER_UNDER_XLA or numbers is not Numbers.XLA:
+            return getattr(tf.raw_ops, self.kind)(**self.arguments)
+        tensors = {name: value for name, value in self.arguments.items() if tf.is_tensor(value)}
+        result = _compiled(self.kind)(**self.arguments)
+        if self.kind == CATEGORICAL:
+            return tf.reshape(result, [tf.shape(tensors["logits"])[0], tensors["num_samples"]])
+        return tf.reshape(result, tensors["shape"])  # A call's result has no known shape.
 
 
-def stateless_twin(op: tf.Operation, seed: tf.Tensor) -> tf.Tensor | None:
-    """Draw what one of `tf.random`'s ops draws, from `seed`.
+def _uniform(bits: tf.Tensor, dtype: tf.DType, numbers: Numbers) -> tf.Tensor:
+    """Turn bits into floats in [0, 1). To draw them under XLA would compile for each shape."""
+    if numbers is Numbers.PLAIN_UNDER_XLA or dtype == tf.float16:
+        steps = 2 ** _MANTISSA_BITS[dtype]
+        return tf.cast(_as_fraction(tf.bitwise.bitwise_and(bits, steps - 1), steps), dtype)
+    kept = _MANTISSA_BITS[tf.float32]
+    floats = _as_fraction(tf.bitwise.right_shift(bits, 32 - kept), 2**kept)
+    if dtype == tf.bfloat16:  # XLA cuts the lower half off, where a cast would round.
+        upper = tf.bitwise.bitwise_and(tf.bitcast(floats, tf.uint32), 0xFFFF0000)
+        return tf.cast(tf.bitcast(upper, tf.float32), dtype)
+    return floats
 
-    Return None if no stateless op does that.
-    """
-    given, dtype = list(op.inputs), op.outputs[0].dtype
-    if op.type in _STATELESS_TWINS:
-        return getattr(tf.raw_ops, _STATELESS_TWINS[op.type])(
-            shape=given[0], seed=seed, dtype=dtype
-        )
-    if op.type == "RandomUniformInt":
-        return tf.random.stateless_uniform(given[0], seed, *given[1:], dtype=dtype)
-    if op.type == "Multinomial":
-        return tf.random.stateless_categorical(*given, seed, dtype)
-    if op.type == "RandomShuffle":
-        keys = tf.raw_ops.StatelessRandomUniform(shape=tf.shape(given[0])[:1], seed=seed)
-        return tf.stop_gradient(tf.gather(given[0], tf.argsort(keys)))
-    if op.type in ("RandomGamma", "RandomPoissonV2"):
-        shape = tf.concat([tf.cast(given[0], tf.int32), tf.shape(given[1])], 0)
-        draw = tf.random.stateless_gamma if "Gamma" in op.type else tf.random.stateless_poisson
-        return draw(shape, seed, given[1], dtype=dtype)
-    return None
+
+def _as_fraction(counts: tf.Tensor, steps: int) -> tf.Tensor:
+    return tf.cast(counts, tf.float32) * (1 / steps)
+
+
+@functools.cache
+def _compiled(kind: str) -> Callable[..., tf.Tensor]:
+    def compiled_draw(**arguments: Any) -> tf.Tensor:
+        return getattr(tf.raw_ops, kind)(**arguments)
+
+    return tf.function(compiled_draw, jit_compile=True, autograph=False)

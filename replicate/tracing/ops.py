@@ -63,6 +63,10 @@ def is_draw(op: tf.Operation) -> bool:
     return any(word in op.type for word in _DRAW_WORDS) and "Get" not in op.type
 
 
+def has_draws(ops: Iterable[tf.Operation]) -> bool:
+    return any(map(is_draw, within(ops)))
+
+
 def advances_a_stream(op_type: str) -> bool:
     """Tell whether ops of this type draw from a stream that their own kernel keeps."""
     return any(word in op_type for word in _DRAW_WORDS) and not op_type.startswith("Stateless")

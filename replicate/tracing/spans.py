@@ -16,6 +16,7 @@ from replicate.ir.symbolic import Length
 from replicate.parameters import layer_traits, wide_layers
 from replicate.parameters.wide_layers import Capacity
 from replicate.tracing import batch_norm
+from replicate.tracing.batch_norm import Moments, Statistics
 from replicate.tracing.blocks import Blocks
 from replicate.tracing.static_shapes import new_length
 from replicate.tracing.tensors import Nest, map_tensors, pack, tensors_in, unpack
@@ -73,11 +74,11 @@ class SpanRecorder:
         graph: tf.Graph,
         variables: Variables,
         fixed: FixedRows,
-        slice_batch_norm: bool,
+        statistics: Statistics,
         capacity: Capacity,
     ) -> None:
         self._graph, self._variables = graph, variables
-        self._fixed, self._slice_batch_norm = fixed, slice_batch_norm
+        self._fixed, self._statistics = fixed, statistics
         self._capacity = capacity
         self.blocks = Blocks(graph, variables, functools.partial(self.giving, Role.LOOKUP))
         self._open: list[Span] = []
@@ -88,7 +89,8 @@ class SpanRecorder:
         self.roles: list[tuple[int, int, Role]] = []
         self.first_axes: dict[str, Length | tf.Tensor] = {}
         self.openings: set[str] = set()  # the ops that open an output's first axis again
-        self.normalized: list[keras.Layer] = []
+        self.normalized: list[keras.Layer] = []  # the batch norms that take each slice alone
+        self.has_pooled = False  # Some batch norm waits for the statistics of all the slices.
         self.fixings: set[str] = set()  # the ops that give an open tensor its real size
         self.needs_these_rows = False
 
@@ -141,8 +143,10 @@ class SpanRecorder:
         if layer_traits.belongs_on_host(layer, kwargs):
             with self.giving(Role.LOOKUP):
                 return _changed(call(*args, **kwargs), functools.partial(self._like, args))
-        if self._slice_batch_norm and layer_traits.may_normalize_slices(layer):
-            outputs = self._normalized(layer, functools.partial(call, *args, **kwargs))
+        if self._statistics is not Statistics.AS_WRITTEN and layer_traits.is_plain_norm(layer):
+            is_alone = self._statistics is Statistics.BY_SLICE and not layer.synchronized
+            normalize = self._by_slice if is_alone else self._pooled
+            outputs = normalize(layer, functools.partial(call, *args, **kwargs))
         elif cut := wide_layers.cut_of(layer, kwargs, self._capacity):
             outputs = self.blocks.call(layer, cut, functools.partial(call, *args, **kwargs))
         elif self._fixed.everything and _is_a_stock_loop(layer):
@@ -218,17 +222,37 @@ class SpanRecorder:
             tensor = tensor.op.inputs[0]
         return tensor
 
-    def _normalized(self, layer: keras.Layer, call: Callable[[], Nest]) -> Nest:
+    def _of_slice(
+        self, layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor | None
+    ) -> tuple[Moments, tf.Tensor]:
+        """Return a slice's own statistics, and the sums that all the slices' add up to."""
+        inputs = self.marked(inputs, Role.ON_SLICES)
+        with self.giving(Role.STATISTICS):
+            moments = keras_calls.own_moments(layer, inputs, mask)
+            sums = batch_norm.moment_sums(inputs, mask, moments)
+        return moments, self.marked(sums, Role.POOLED)
+
+    def _pooled(self, layer: keras.Layer, call: Callable[[], Nest]) -> Nest:
+        """The layer normalises by the whole batch's statistics, which take one exchange."""
+
+        def moments(inputs: tf.Tensor, mask: tf.Tensor | None) -> Moments:
+            if inputs.dtype == tf.float64:  # No wider type could hold its sum of squares.
+                return keras_calls.own_moments(layer, inputs, mask)
+            self.has_pooled = True
+            _, sums = self._of_slice(layer, batch_norm.cast_apart(inputs), mask)
+            return batch_norm.moments_of(sums, inputs.dtype)
+
+        with keras_calls.with_moments(layer, moments):
+            return call()
+
+    def _by_slice(self, layer: keras.Layer, call: Callable[[], Nest]) -> Nest:
         """Each slice is normalised alone, and the moving statistics advance once, pooled."""
         found: list[tf.Tensor] = []
 
-        def moments(inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-            inputs = self.marked(inputs, Role.ON_SLICES)
-            with self.giving(Role.STATISTICS):
-                mean, variance = keras_calls.own_moments(layer, inputs, mask)
-                sums = batch_norm.moment_sums(inputs, mask, mean, variance)
-            found.append(self.marked(sums, Role.POOLED))
-            return mean, variance
+        def moments(inputs: tf.Tensor, mask: tf.Tensor | None) -> Moments:
+            own, sums = self._of_slice(layer, inputs, mask)
+            found.append(sums)
+            return own
 
         moving = layer.moving_mean, layer.moving_variance
         before = [self._variables.get_current_value(variable) for variable in moving]

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from replicate._compat import keras_calls, keras_graphs, tf_graphs
 from replicate.ir import symbolic
-from replicate.ir.placements import LOCAL, REPLICATE, ShardingSpec
+from replicate.ir.placements import REPLICATE, ShardingSpec
 from replicate.parameters import layer_traits
 from replicate.parameters.wide_layers import Capacity
 from replicate.tracing import compiled_calls
+from replicate.tracing.batch_norm import Statistics
 from replicate.tracing.inputs import Inputs
 from replicate.tracing.spans import FixedRows, Role, Span, SpanRecorder
 from replicate.tracing.static_shapes import shape_of
@@ -86,11 +87,12 @@ class TraceRequest:
     function: Callable[..., Nest]
     inputs: Inputs
     device: str  # where it would have run, for the text of an error
-    slice_batch_norm: bool
+    statistics: Statistics
     code: UserCode
     capacity: Capacity
     outputs_only: bool = False  # neither their logits nor what it leaves behind can be read
     own_rows_only: bool = False  # the first argument holds the rows of this process alone
+    differentiated: bool = True
     scores: bool = False  # it ends in the loss
     tables_on_device: bool = False  # look-ups run beside the other ops
     at_real_size: bool = False  # as Keras would trace it, so that no second trace is needed
@@ -105,15 +107,12 @@ class Trace:
         with graph.as_default(), tf.device(None):
             scalar = tf.compat.v1.placeholder
             self.total = scalar(tf.int32, [], "total")  # the rows of the whole batch
-            self.seed = scalar(tf.int64, [2], "seed")  # for `tf.random`
             self.rows = scalar(tf.int32, [], "rows")  # these three differ from slice to slice
             self.share = scalar(tf.float64, [], "share")
-            self.stream = scalar(tf.int64, [], "stream")
+            self.first_row = scalar(tf.int64, [], "first_row")
         self._fixed, self.replacements = fixed, dict[str, tf.Tensor]()
-        self.variables = Variables(graph, self.stream, direct)
-        self.recorder = SpanRecorder(
-            graph, self.variables, fixed, call.slice_batch_norm, call.capacity
-        )
+        self.variables = Variables(graph, direct)
+        self.recorder = SpanRecorder(graph, self.variables, fixed, call.statistics, call.capacity)
 
     def run(self, call: TraceRequest, fixed: bool = False) -> "Trace":
         layers, self.code = keras_graphs.layers_in(call.model), call.code
@@ -132,7 +131,7 @@ class Trace:
         ):
             stack.enter_context(holding(_recorder, self.recorder))
             self.stand_ins = call.inputs.stand_ins(fixed)
-            self.specs = {**self.stand_ins.specs, self.stream.name: ShardingSpec(LOCAL, ())}
+            self.specs = dict(self.stand_ins.specs)
             self.rnn_states = (
                 [] if fixed or self._fixed.everything else layer_traits.rnn_states(layers)
             )
@@ -152,6 +151,7 @@ class Trace:
                 )
             with tf.name_scope(_ROOT):
                 results = call.function(*arguments)
+            self.variables.read_held_seeds()
             self.outputs = pack(results, logits=not call.outputs_only, as_made=True)
             self._left = {} if call.scores or call.outputs_only else self._find_left(is_eager)
             self.left = pack(list(self._left.values()), as_made=True)
@@ -210,7 +210,9 @@ class Trace:
 
     def adopt(self, made: dict[str, range], replacements: dict[str, tf.Tensor]) -> None:
         """Take in the ops that were `made` for each op, and the tensors that replace others."""
-        every, self.replacements, ordered = self.graph.get_operations(), replacements, []
+        every, ordered = self.graph.get_operations(), []
+        earlier = {name: replacements.get(t.name, t) for name, t in self.replacements.items()}
+        self.replacements = earlier | replacements
         for op in self.operations:
             for new in (every[position] for position in made[op.name]):
                 ordered.append(new)
@@ -220,6 +222,17 @@ class Trace:
                     self.roles[new.name] = self.roles[op.name]
             ordered.append(op)
         self.operations = ordered
+
+    def drop(self, replaced: list[tf.Operation]) -> None:
+        """Take out ops that others have replaced, so that no tensor has them as readers."""
+        names, first_axes = {op.name for op in replaced}, self.recorder.first_axes
+        self.operations = [op for op in self.operations if op.name not in names]
+        for op in replaced:
+            for i, tensor in enumerate(list(op.inputs)):
+                tf_graphs.set_input(op, i, tf.compat.v1.placeholder(tensor.dtype, tensor.shape))
+        for name, like in first_axes.items():
+            if isinstance(like, tf.Tensor):
+                first_axes[name] = self.replacements.get(like.name, like)
 
     def _own_rows(self, tensor: tf.Tensor) -> tf.Tensor:
         is_plain = isinstance(tensor, tf.Tensor) and tensor.dtype != tf.string

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_graphs
 from replicate.parameters import layer_traits
-from replicate.tracing import fixed_rows, ops
+from replicate.tracing import fixed_rows, ops, seed_threading
 from replicate.tracing.comparison import Comparison
 from replicate.tracing.spans import FixedRows, Span
 from replicate.tracing.trace import Trace, TraceRequest, Untraceable, as_untraceable
@@ -54,7 +54,8 @@ def trace(call: TraceRequest) -> Trace:
             all_direct = True  # code such as an inner tape wants a variable, and not its value
             as_on_one_device.cache_clear()
             continue
-        if more := attempt.variables.needed_directly() - direct:
+        needed = attempt.variables.needed_directly()
+        if more := (needed | seed_threading.needed_directly(attempt, call.differentiated)) - direct:
             if call.code.effect:
                 raise Untraceable("it uses a variable both inside and outside a function", None)
             direct |= more
@@ -65,8 +66,9 @@ def trace(call: TraceRequest) -> Trace:
             raise real
         suspects = real[1].differing(attempt) if real else []
         if not (real and _fix(fixed, suspects, real[0], len(suspects))):
-            if rows and (fixed.kinds or fixed.everything):
-                with attempt.graph.as_default(), tf.device(None):
+            with attempt.graph.as_default(), tf.device(None):
+                seed_threading.thread(attempt, call.differentiated)
+                if rows and (fixed.kinds or fixed.everything):
                     fixed_rows.reopen(attempt, rows)
             return attempt
 

@@ -7,7 +7,6 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_variables, tf_graphs
-from replicate.tracing import noise
 
 
 class Variables(keras.StatelessScope):
@@ -16,15 +15,17 @@ class Variables(keras.StatelessScope):
     Those in `direct` are read and assigned in place, by ops that then run once.
     """
 
-    def __init__(self, graph: tf.Graph, stream: tf.Tensor, direct: Collection[int] | None) -> None:
+    def __init__(self, graph: tf.Graph, direct: Collection[int] | None) -> None:
         """With `direct=None`, all the variables are used in place."""
         super().__init__(collect_losses=True)
-        self._graph, self._stream, self._direct = graph, stream, direct
+        self._graph, self._direct = graph, direct
         self._values: dict[int, tf.Tensor] = {}
         self.inputs: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
         self.updates: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
         self.reads: list[keras.Variable] = []
         self.assigned_inside: set[int] = set()  # in a loop or a conditional
+        # Seeds that those draw from are held so, until `seed_threading` turns them into values.
+        self._held_seeds: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
 
     def _enclosing_graphs(self, variable: keras.Variable) -> list[tf.Graph] | None:
         """Return the loops and conditionals that are open in the trace.
@@ -59,9 +60,30 @@ class Variables(keras.StatelessScope):
         if id(variable) not in self._values:
             self.declare(variable, list(variable.shape))
         keras_variables.note_access(variable)
-        if graphs and keras_variables.is_seed(variable):
-            return noise.seed_inside(graphs, self._values[id(variable)], self._stream)
+        if (handle := self._handle_of(variable, graphs)) is not None:
+            return _read(handle, variable)
         return self._values[id(variable)]
+
+    def _handle_of(self, variable: keras.Variable, graphs: list[tf.Graph]) -> tf.Tensor | None:
+        """Return the handle that holds a seed, from its first use in a loop or a conditional on."""
+        key = id(variable)
+        if graphs and key not in self._held_seeds and keras_variables.is_seed(variable):
+            if key not in self._values:
+                self.declare(variable, list(variable.shape))
+            with self._graph.as_default():
+                handle = tf_graphs.new_variable(self._values[key])
+                tf.raw_ops.AssignVariableOp(resource=handle, value=self._values[key])
+            self._held_seeds[key] = variable, handle
+        return self._held_seeds[key][1] if key in self._held_seeds else None
+
+    @property
+    def seed_handles(self) -> dict[int, tf.Tensor]:
+        return {key: handle for key, (_, handle) in self._held_seeds.items()}
+
+    def read_held_seeds(self) -> None:
+        """Note their last values among the updates. Call this once the trace has ended."""
+        for variable, handle in self._held_seeds.values():
+            self._set(variable, _read(handle, variable))
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         variable, value = update
@@ -72,9 +94,8 @@ class Variables(keras.StatelessScope):
             keras_variables.storage(variable).assign(value)
         elif keras_variables.storage(variable) is None and id(variable) not in self.inputs:
             raise ValueError(f"'{variable.path}' is given its first value inside a step.")
-        elif graphs and keras_variables.is_seed(variable):
-            with self._graph.as_default():
-                self._set(variable, tf.add(self._values[id(variable)], [0, 1]))
+        elif (handle := self._handle_of(variable, graphs)) is not None:
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
         elif graphs:
             self.assigned_inside.add(id(variable))
         else:
@@ -115,3 +136,9 @@ class Variables(keras.StatelessScope):
             key for key, own in stores.items() if own is not None and id(own.handle) in captured
         }
         return both | self.assigned_inside
+
+
+def _read(handle: tf.Tensor, variable: keras.Variable) -> tf.Tensor:
+    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.dtype)
+    value.set_shape(variable.shape)
+    return value

@@ -25,7 +25,7 @@ MOST = {
     "timeout": 100_000_000,  # seconds
     "workers": DEVICES,  # on one machine
 }
-_FLAGS = "recompute", "sharded", "strict", "sync_batch_norm"
+_FLAGS = "recompute", "sharded", "strict"
 
 
 def is_integer(value: object) -> bool:
@@ -67,6 +67,8 @@ def listed(name: str, items: Iterable[T]) -> list[T]:
 def check_options(**options: object) -> None:
     """Check the flags and the limited options, for a function that only passes them on."""
     check_flags(**{name: options[name] for name in _FLAGS if name in options})
+    if options.get("sync_batch_norm") is not None:
+        check_flags(sync_batch_norm=options["sync_batch_norm"])
     for name in options.keys() & MOST.keys():
         value = options[name]
         check_most(name, value)

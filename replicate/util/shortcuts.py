@@ -12,6 +12,8 @@ class Shortcut(enum.Enum):
     SENDS = "sends"
     ORDER = "order"
     PACKING = "packing"
+    PEER_SUMS = "peer_sums"
+    POOLED_MOMENTS = "pooled_moments"
     PREFETCH = "prefetch"
     WEIGHT_CACHE = "weight_cache"
     EARLY_UPDATE = "early_update"

@@ -486,3 +486,15 @@ def test_keras_shuffle_can_be_given_seeds():
         return seen
 
     assert order(1) == order(1) != order(2)
+
+
+def test_a_call_can_be_told_from_the_code_around_it():
+    seen = []
+    layers.Lambda(lambda x: seen.append(keras_calls.is_in_call()) or x)(tf.ones(1))
+    assert seen == [True] and not keras_calls.is_in_call()
+
+
+def test_a_variable_of_no_model_has_its_value_under_a_stateless_scope():
+    with keras.StatelessScope():
+        variable = keras_variables.of_no_model(np.array([1, 2]), "own")
+        assert list(keras_variables.storage(variable).numpy()) == [1, 2]

@@ -1,5 +1,6 @@
 """What `_compat` counts on in TensorFlow. After an upgrade, a failure here says what moved."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -19,6 +20,7 @@ from replicate._compat import (
     tf_graphs,
     tf_isolation,
     tf_profiles,
+    tf_seeds,
     tf_tapes,
     tf_transfers,
     tf_variables,
@@ -130,14 +132,24 @@ def test_loops_and_their_state_can_be_seen():
 
     def body(x):
         graphs.append(tf.compat.v1.get_default_graph())
-        assert "loop_counter" in tf_graphs.loop_counter(graphs[0]).name
         return [x + tf.random.uniform(())]
 
     ops = ops_of(lambda: tf.while_loop(lambda x: x < 3, body, [0.0]))
     (loop,) = (op for op in ops if op.type == "While")
     inner = [op for graph in tf_graphs.called_graphs(loop) for op in graph.get_operations()]
     assert [op.type for op in inner if tf_graphs.is_stateful(op)] == ["RandomUniform"]
-    assert tf_graphs.is_loop(graphs[0]) and tf_graphs.is_control_flow(graphs[0])
+    assert tf_graphs.is_control_flow(graphs[0]) and tf_graphs.function_of(graphs[0]) is loop.graph
+    assert not tf_graphs.is_within_own(graphs[0])
+
+
+def test_each_seeding_can_be_told_from_the_last():
+    tf.random.set_seed(3)
+    first, seed = tf_seeds.latest_seeding()
+    assert seed == 3 and tf_seeds.latest_seeding()[0] is first
+    tf.random.set_seed(None)
+    assert tf_seeds.latest_seeding()[0] is not first
+    *_, draw, _ = ops_of(lambda: tf.random.uniform((), seed=5))
+    assert (draw.get_attr("seed"), draw.get_attr("seed2")) == (tf_seeds.OF_THE_OP_ALONE, 5)
 
 
 @pytest.mark.parametrize("freed", [False, True])
@@ -507,3 +519,34 @@ def test_xlas_flags_can_be_set_late(tmp_path, monkeypatch):
     for text, is_users in ("--other", False), ("--a_word=1", True), ("a/file", True):
         monkeypatch.setenv("XLA_FLAGS", text)
         assert xla_flags.is_set_by_user("XLA_FLAGS", "word") == is_users
+
+
+def test_a_graph_of_our_own_can_be_edited():
+    with tf_graphs.new_graph("own").as_default() as graph:
+        old, new = tf.constant(1.0), tf.constant(2.0)
+        result, handle = tf.square(old), tf_graphs.new_variable(old)
+        tf_graphs.redirect_readers(old, new)
+        tf.function(tf.sin, jit_compile=True)(old), tf.function(tf.cos)(old)
+    assert tf_graphs.is_within_own(graph) and result.op.inputs[0] is new
+    assert tf_graphs.spec_behind(handle).dtype == tf.float32
+    calls = [op for op in graph.get_operations() if op.type == "PartitionedCall"]
+    assert list(map(tf_functions.is_compiled_call, calls)) == [True, False]
+
+
+@pytest.mark.parametrize("passes", [False, True])
+def test_xlas_constants_reach_into_a_loop_only_if_it_says_so(passes):
+    def drawn(length):
+        def turn(total):
+            return [total + tf.reduce_sum(tf.random.stateless_normal([length], [1, 2])) ** 2]
+
+        (total,) = tf.while_loop(lambda _: True, turn, [0.0], maximum_iterations=2)
+        for op in total.graph.get_operations() if passes else []:
+            if op.type.endswith("While"):
+                tf_graphs.pass_constants_in(op)
+        return total
+
+    plain = tf.function(drawn).get_concrete_function(tf.TensorSpec((), tf.int32))
+    compiled = tf.function(lambda length: plain(length), jit_compile=True)
+    refused = pytest.raises(tf.errors.InvalidArgumentError, match="compile-time constant")
+    with contextlib.nullcontext() if passes else refused:
+        assert compiled(tf.constant(3)) > 0

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -15,7 +16,7 @@ from tests import resuming
 from tests.cluster import disagreements, jobs
 from tests.models import CASES
 from tests.parts import X, mlp
-from tests.rig import ROOT, assert_close, reference
+from tests.rig import ROOT, assert_close, reference, seeded
 
 pytestmark = [
     pytest.mark.xdist_group("cluster"),
@@ -86,10 +87,9 @@ def test_verify(both):
     assert both("verify") == (True, True)
 
 
-def test_each_replica_draws_its_own_numbers(both):
-    chiefs, workers = both("dropout")
-    assert (chiefs == workers).all()
-    assert len({row.tobytes() for row in chiefs}) == 3
+def test_the_workers_draw_one_devices_numbers(both):
+    want = seeded(jobs.dropout)()(np.ones((3, 64)), training=True)
+    assert_close((want, want), both("dropout"), 0)
 
 
 @pytest.mark.parametrize("name", jobs.SHARDS)

@@ -87,14 +87,14 @@ def test_each_timed_step_lacks_just_its_own_part():
     ],
 )
 def test_the_report_names_the_limit_and_one_change(timings, bottleneck, advice):
-    found = report(timings, {}, Options(Layout("CPU:0", (("GPU:0",), ("GPU:1",)))), 8, 1e8, 4.0)
+    found = report(timings, {}, Options(Layout("CPU:0", (("GPU:0",), ("GPU:1",)))), 8, 4, 1e8, 4.0)
     assert found.bottleneck == bottleneck and advice in str(found).splitlines()[-1]
 
 
 def test_small_weights_are_not_worth_spreading():
     timings, options = Timings(0, True, 10, 7, 6), Options(Layout("CPU:0", (("GPU:0",),)))
     advice = [
-        '"spread"' in str(report(timings, {}, options, 8, size, 1.0)) for size in (15e3, 15e6)
+        '"spread"' in str(report(timings, {}, options, 8, 8, size, 1.0)) for size in (15e3, 15e6)
     ]
     assert advice == [False, True]
 

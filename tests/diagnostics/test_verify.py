@@ -49,12 +49,15 @@ def centred_unseen(x):
 
 
 class WrongWayBack(layers.Layer):
+    per_example = True  # which is untrue
+
     def call(self, x):
         return tf.custom_gradient(lambda x: (x + 0, centred_unseen))(x)
 
 
 def test_first_layer_that_differs_is_named():
     centre = layers.Lambda(centred_unseen, (6,), name="centre")
+    centre.per_example = True  # which is untrue
     report = replicate.verify(parallelize(around(centre, layers.Dense(4))), X)
     assert not report.ok and "First layer that differs: 'centre'" in str(report)
 

@@ -272,13 +272,43 @@ def test_samplers_work(sampler, stages):
     assert_close(*map(generated, pair_of))
 
 
-@pytest.mark.parametrize("options", [{}, {"stages": 2}])
-def test_each_slice_and_each_call_samples_its_own_tokens(options):
-    parallel = parallelize(causal, **options)
-    parallel.compile(sampler=keras_hub.samplers.RandomSampler(seed=1))
-    same = {key: value[:1].repeat(4, 0) for key, value in PROMPTS.items()}
-    rows = np.concatenate([generated(parallel, same, None)[0] for _ in range(2)])
-    assert len(np.unique(rows, axis=0)) == 8 and all(len(set(row)) > 2 for row in rows)
+SAMPLERS = {
+    "beam": lambda: "beam",
+    "greedy": lambda: "greedy",
+    "random": lambda: keras_hub.samplers.RandomSampler(seed=1),
+    "top_k": lambda: keras_hub.samplers.TopKSampler(3, seed=1),
+    "top_p": lambda: keras_hub.samplers.TopPSampler(0.9, seed=1),
+}
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_token_is_one_devices_even_past_the_mask(sampler, stages, jit_compile):
+    lengths = np.array([4, 3, 5, 2, 4])[:, None]
+    mask = np.arange(12) < lengths
+    prompts = {"token_ids": (ints(20, 12, rows=5) + 1) * mask, "padding_mask": mask}
+    stops, results = range(1, 100, 2), []
+    for model in (
+        seeded(llama)(),
+        parallelize(seeded(llama), 2 * stages, stages=stages, strict=True),
+    ):
+        model.compile(sampler=SAMPLERS[sampler](), jit_compile=jit_compile)
+        results.append([model.generate(prompts, stop_token_ids=stops) for _ in range(2)])
+    assert_close(*results, 0)
+
+
+def test_a_sampler_of_your_own_sees_the_whole_batch():
+    class Favourite(keras_hub.samplers.Sampler):
+        def get_next_token(self, probabilities):
+            return tf.argmax(probabilities + tf.reduce_sum(probabilities, 0), -1)
+
+    with our_warnings() as warned:
+        both = pair(llama, 2)
+        for model in both:
+            model.compile(sampler=Favourite())
+        assert_close(*map(generated, both))
+    assert len(warned) == 1 and "Favourite" in warned[0]
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
@@ -287,7 +317,8 @@ def test_no_replicas_loop_waits_for_anothers_random_numbers(jit_compile):
     parallel.compile(sampler=keras_hub.samplers.RandomSampler(seed=1), jit_compile=jit_compile)
     generated(parallel)
     (function,) = parallel.make_generate_function()._functions.values()
-    graph = function.get_concrete_function(PROMPTS).graph
+    (concrete,) = function._list_all_concrete_functions()
+    graph = concrete.graph
     first, second = (op for op in graph.get_operations() if op.type.endswith("While"))
     earlier, stack = set(), [second]
     while stack:

@@ -219,3 +219,15 @@ def test_a_scikit_learn_wrapper_takes_a_function_that_makes_the_parallel_model()
     regressor = keras.wrappers.SKLearnRegressor(make, fit_kwargs={"verbose": 0}).fit(X, Y[:, 0])
     assert devices_of(regressor.model_.weights) == {HOST}
     assert_close(regressor.model_.template(X)[:, 0], regressor.predict(X))
+
+
+def test_a_fit_that_was_replaced_on_the_template_is_refused_and_on_the_parallel_model_is_run():
+    parallel, calls = parallelize(mlp), []
+    parallel.compile("sgd", "mse")
+    parallel.template.fit = calls.append
+    with pytest.raises(ValueError, match=r"set `parallel\.fit` instead"):
+        parallel.fit(X, Y, verbose=0)
+    del parallel.template.fit
+    fit = parallel.fit
+    parallel.fit = lambda *args, **kwargs: calls.append(1) or fit(*args, **kwargs)
+    assert parallel.fit(X, Y, verbose=0).history and calls == [1]

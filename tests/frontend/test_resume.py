@@ -89,7 +89,17 @@ def test_twice_in_one_epoch_with_several_steps_at_once(tmp_path):
 
 
 def noisy():
-    return stack((8,), layers.Dropout(0.5), layers.Dense(3))
+    jitter = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), (8,))
+    return stack((8,), layers.BatchNormalization(), layers.Dropout(0.5), jitter, layers.Dense(3))
+
+
+class NoisySteps(keras.Sequential):
+    def __init__(self):
+        super().__init__(noisy().layers)
+        self.build((None, 8))
+
+    def train_step(self, data):
+        return super().train_step((data[0] * tf.random.uniform(tf.shape(data[0])), *data[1:]))
 
 
 def sequences():
@@ -98,12 +108,13 @@ def sequences():
 
 
 @pytest.mark.parametrize(
-    ("build", "data"), [(noisy, DATA["arrays"]), slow(stateful_lstm, sequences)]
+    ("build", "data"),
+    [(noisy, DATA["arrays"]), slow(NoisySteps, DATA["arrays"]), slow(stateful_lstm, sequences)],
 )
-def test_noise_and_rnn_state_go_on_too(build, data, tmp_path):
+def test_noise_and_rnn_state_go_on_too_on_other_devices(build, data, tmp_path):
     options = {"data": data(), "validates": False, "epochs": 2}
     stopped(fresh(build), tmp_path, Terminate("on_train_batch_end", 2), **options)
-    assert_close(run(fresh(build), None, **options), run(fresh(build), tmp_path, **options))
+    assert_close(run(fresh(build), None, **options), run(fresh(build, 3), tmp_path, **options))
 
 
 class TwoOptimizers(keras.Model):

@@ -116,7 +116,8 @@ def test_recomputing_repeats_the_dropout_masks_and_advances_state_once():
         return around(layers.Dropout(0.5), layers.BatchNormalization(), layers.Dense(6, "tanh"))
 
     def trained(recompute):
-        parallel = pair(model_fn, 2, stages=2, micro_batches=2, recompute=recompute)[1]
+        options = {"micro_batches": 2, "recompute": recompute, "sync_batch_norm": False}
+        parallel = pair(model_fn, 2, stages=2, **options)[1]
         parallel.compile("sgd", "mse", jit_compile=False)
         losses = [parallel.train_on_batch(X, Y) for _ in range(2)]
         return losses, [variable.numpy() for variable in parallel.variables]
@@ -126,7 +127,7 @@ def test_recomputing_repeats_the_dropout_masks_and_advances_state_once():
 
 def test_batch_norm_treats_a_micro_batch_as_a_replica():
     def trained(count, **options):
-        parallel = pair(parts.normalized, count, **options)[1]
+        parallel = pair(parts.normalized, count, sync_batch_norm=False, **options)[1]
         parallel.compile("sgd", "mse")
         return parallel.train_on_batch(X, Y), parallel.get_weights()
 

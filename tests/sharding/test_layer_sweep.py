@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from replicate.diagnostics.fairness import without_noise
 from tests.parts import floats, ints, stack
-from tests.rig import assert_close, assert_notices, our_warnings, pair, slow
+from tests.rig import assert_close, assert_notices, our_warnings, parallelize, seeded, slow
 
 ROWS = 5
 WORDS = np.array([["a"], ["b"], ["c"], ["a"], ["d"]], object)
@@ -186,14 +185,14 @@ def model_with(name):
 
 def assert_trains_alike(build, x, *notices):
     results = []
-    with our_warnings() as warned, without_noise({"one_step_on_data", "subgraph"}):
-        plain, parallel = pair(build, 2, sync_batch_norm=True)
-        # Two eager steps are quicker than a trace, but only a trace can be freed of noise.
+    with our_warnings() as warned:
+        plain, parallel = seeded(build)(), parallelize(seeded(build), 2)
+        # Two eager steps are quicker than a trace, but some layers draw otherwise in a graph.
         has_seeds = len(plain.variables) > len(plain.weights)
         for model, eager in (plain, not has_seeds), (parallel, False):
             model.compile(keras.optimizers.SGD(0.02), "mse", run_eagerly=eager)
             losses = [model.train_on_batch(x, floats(2, rows=ROWS)) for _ in range(2)]
-            results.append((losses, model.get_weights()))
+            results.append((losses, model.get_weights(), [v.numpy() for v in model.variables]))
     assert_close(*results, 1e-4)
     assert_notices(warned, *notices)
 

@@ -181,7 +181,8 @@ def test_an_eager_call_sees_what_python_has_changed():
         assert_close(plain(X), parallel(X))
 
 
-def test_python_code_stays_on_its_slice_in_a_layer_and_sees_the_batch_in_a_loss():
+@pytest.mark.parametrize("per_example", [False, True])
+def test_python_code_sees_the_whole_batch_unless_its_layer_is_per_example(per_example):
     seen = {"layer": set(), "loss": set()}
 
     def through(where, x):
@@ -196,10 +197,11 @@ def test_python_code_stays_on_its_slice_in_a_layer_and_sees_the_batch_in_a_loss(
         return model.train_on_batch(X[:12], Y[:12]), model.get_weights()
 
     plain, parallel = pair(lambda: around(Own(lambda _, x: through("layer", x))), 3)
+    parallel.get_layer("own").per_example = per_example
     with our_warnings() as warned:
         got = train(parallel)
-    assert seen == {"layer": {4}, "loss": {12}}, warned
-    assert_notices(sorted(warned), "Layer 'own' calls Python", "The loss")
+    assert seen == {"layer": {4 if per_example else 12}, "loss": {12}}, warned
+    assert_notices(sorted(warned), *["Layer 'own' calls Python"] * (not per_example), "The loss")
     assert_close(train(plain), got)
 
 
@@ -382,19 +384,6 @@ def test_a_subclassed_model_that_reads_the_batchs_size_in_python_stays_spread():
     plain, parallel = pair(Sized, 3, strict=True)
     for count in 7, 12:
         assert_close(plain(X[:count]), parallel(X[:count]))
-
-
-def test_noise_in_a_loop_differs_between_slices_and_turns():
-    def draws(layer, x):
-        def turn(i, found):
-            return i + 1, found * 100 + ops.floor(
-                99 * keras.random.uniform(tf.shape(x), seed=layer.seeds)
-            )
-
-        return tf.while_loop(lambda i, _: i < 2, turn, (0, tf.zeros_like(x)))[1]
-
-    found = parallelize(stack((6,), Own(draws)), strict=True)(np.ones((4, 6))).numpy()
-    assert len(np.unique(np.concatenate([found // 100, found % 100]), axis=0)) == 8
 
 
 FAMILIES = (

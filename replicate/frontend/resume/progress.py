@@ -18,6 +18,7 @@ from replicate.frontend import step_state
 from replicate.frontend.step_state import Resource
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of, state_of
+from replicate.tracing import tf_random
 
 _WATCHERS = callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.ReduceLROnPlateau
 _WATCHED = "best", "best_epoch", "cooldown_counter", "stopped_epoch", "wait"
@@ -67,7 +68,11 @@ def _unsaved(model: keras.Model) -> dict[str, list[keras.Variable]]:
     others = [
         variable for variable in layer_traits.variables_of(model) if id(variable) not in known
     ]
-    return {METRICS: metrics, "seeds and RNN states": [*others, keras_variables.global_seed()]}
+    return {
+        METRICS: metrics,
+        "seeds and RNN states": [*others, keras_variables.global_seed()],
+        "seeds of tf.random": [tf_random.state()],
+    }
 
 
 def _unlisted(model: keras.Model, step: tf.Graph | None) -> list[Resource]:

@@ -1,0 +1,127 @@
+"""Have each slice make its own part of the draw that one device would have made.
+
+Philox turns a counter into four words, so a part of a draw begins at a later count. Where a draw is
+laid out in another way, each slice makes all of it, and takes its own rows.
+"""
+
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from replicate.ir import symbolic
+from replicate.ir.placements import Shard
+from replicate.sharding.strategies import Form, OpStrategy
+from replicate.tracing import draws
+from replicate.tracing.draws import Draw, Numbers
+
+_WORDS = 4  # of 32 bits, for each count
+_IN_ORDER = frozenset({draws.BITS, draws.INTEGERS, draws.UNIFORM})  # one word or two for a number
+
+
+class Window(NamedTuple):
+    """This says which of the batch's rows a slice has."""
+
+    # XLA takes an int32 for a constant, and would compile a program for each slice.
+    first: tf.Tensor  # int64
+    own: tf.Tensor
+    total: tf.Tensor
+
+
+def made(
+    op: tf.Operation,
+    inputs: list[tf.Tensor],
+    strategy: OpStrategy | None,
+    rows: Window,
+    numbers: Numbers,
+) -> tf.Tensor:
+    """Make the op's draw, or a slice's part of it if the strategy divides it."""
+    draw, (output,) = Draw.of(op, inputs), op.outputs
+    shard = strategy and strategy.outputs[0].placement
+    if not strategy or not isinstance(shard, Shard):
+        return tf.ensure_shape(draw.made(numbers), output.shape)
+    shape, is_xla = strategy.outputs[0].shape or (), numbers is Numbers.XLA
+    is_a_range = draw.uses_philox and symbolic.product(shape[: shard.axis]) == 1
+    if is_a_range and draw.kind in {*_IN_ORDER, draws.TRUNCATED if is_xla else draws.NORMAL}:
+        each = symbolic.divided(symbolic.product(shape), symbolic.ROWS)
+        part = _of_elements(draw, output.dtype, each, rows, numbers)
+    elif is_a_range and draw.kind == draws.NORMAL and not shard.axis:
+        part = _of_paired_rows(draw, output, rows)
+    else:
+        part = _of_the_whole(draw, shard, strategy, rows, numbers)
+    return tf.ensure_shape(part, output.shape)
+
+
+def _skipping(draw: Draw, elements: tf.Tensor, dtype: tf.DType) -> Draw:
+    """Return the draw that begins so many elements on. They must fill whole counts."""
+    counts = elements // (_WORDS // 2 if dtype.size == 8 else _WORDS)
+    counter = tf.bitcast(draw.arguments["counter"], tf.int64)
+    return draw.but(counter=tf.bitcast(counter + counts * tf.constant([1, 0], tf.int64), tf.uint64))
+
+
+def _for_each_row(length: tf.Tensor, rows: Window) -> tf.Tensor:
+    return tf.cast(length, tf.int64) // tf.cast(tf.maximum(rows.own, 1), tf.int64)
+
+
+def _from(tensor: tf.Tensor, start: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """Take a part by gathering it, since XLA would take a slice's start for a constant."""
+    return tf.gather(tensor, start + tf.range(tf.cast(length, tf.int64)))
+
+
+def _of_elements(
+    draw: Draw, dtype: tf.DType, each: symbolic.Length | None, rows: Window, numbers: Numbers
+) -> tf.Tensor:
+    """Draw a range of the elements. Every row has `each` of them."""
+    shape = draw.arguments["shape"]
+    size = tf.reduce_prod(shape)
+    start = rows.first * (each if isinstance(each, int) else _for_each_row(size, rows))
+    if each is not None and symbolic.divided(each, _WORDS) is not None:
+        return _skipping(draw, start, dtype).made(numbers)
+    lead = start % _WORDS
+    longer = _skipping(draw, start - lead, dtype).but(shape=tf.stack([size + _WORDS - 1]))
+    return tf.reshape(_from(longer.made(numbers), lead, size), shape)
+
+
+def _of_paired_rows(draw: Draw, output: tf.Tensor, rows: Window) -> tf.Tensor:
+    """Draw a range of rows from XLA's normal, which pairs neighbours along the first even axis.
+
+    So the range begins on a pair, and its length is even just if the whole one's is. With no even
+    axis XLA pads the longest, and then only the whole draw will do.
+    """
+    shape = tf.cast(draw.arguments["shape"], tf.int64)
+    own, inner, each = shape[0], shape[1:], _for_each_row(shape[0], rows)
+    whole, start = each * tf.cast(rows.total, tf.int64), each * rows.first
+    known = math.prod(length or 1 for length in output.shape[1:])
+    step = _WORDS if known % 2 else _WORDS // 2  # rows that fill whole counts
+    length = own + step - 1
+    length += (length + whole) % 2
+    is_odd = (whole * tf.reduce_prod(inner)) % 2  # 1 or 0
+    length, begin = length + is_odd * (whole - length), (1 - is_odd) * (start - start % step)
+    longer = _skipping(draw, begin * tf.reduce_prod(inner), output.dtype)
+    longer = longer.but(shape=tf.concat([[length], inner], 0))
+    return _from(longer.made(Numbers.XLA), start - begin, own)
+
+
+def _of_the_whole(
+    draw: Draw, shard: Shard, strategy: OpStrategy, rows: Window, numbers: Numbers
+) -> tf.Tensor:
+    """Make the whole draw, and take the slice's rows of it.
+
+    What is drawn for a row does not depend on the other rows' parameters, so any will do there.
+    """
+    given, axis = dict(draw.arguments), shard.axis
+    own = given["shape"][axis] if "shape" in given else tf.shape(given["logits"])[0]
+    each = _for_each_row(own // shard.blocks, rows)
+    block = each * tf.cast(rows.total, tf.int64)
+    starts = block * tf.range(shard.blocks, dtype=tf.int64) + each * rows.first
+    positions = starts[:, None] + tf.range(tf.cast(own // shard.blocks, tf.int64))
+    positions, whole = tf.reshape(positions, [-1]), block * shard.blocks
+    if "shape" in given:
+        shape = tf.cast(given["shape"], tf.int64)
+        given["shape"] = tf.concat([shape[:axis], [whole], shape[axis + 1 :]], 0)
+    for name, want in zip(draw.arguments, strategy.wants, strict=False):
+        if want.form is Form.ROWS:
+            numbered = tf.range(tf.cast(own, tf.int64))
+            sources = tf.math.unsorted_segment_sum(numbered, positions, whole)
+            given[name] = tf.gather(given[name], sources, axis=want.axis)
+    return tf.gather(Draw(draw.kind, given).made(numbers), positions, axis=axis)
