@@ -504,10 +504,6 @@ PLACEMENTS = [
 SWITCHES = ["all", *(shortcut.value for shortcut in shortcuts.Shortcut)]
 
 
-def draws(seed):
-    return any(move.batch_wide not in (None, normalizes) for move in RandomLayer(seed).moves)
-
-
 class NotAProgram(Exception):
     """Keras itself cannot run it, or gets no finite result."""
 
@@ -527,6 +523,8 @@ def check(seed):
     def build():
         first = keras.layers.Dense(WIDTH, name="first")
         own, last = RandomLayer(seed, name="random"), keras.layers.Dense(2, "tanh")
+        # Keras's XLA refuses many of these programs, and it would draw other numbers.
+        first.supports_jit = all(move.batch_wide in (None, normalizes) for move in own.moves)
         if is_fit and not way.is_built:
             return Unbuilt([first, own, last])
         hidden = own(first(inputs := keras.Input((steps, 3))))
@@ -540,8 +538,7 @@ def check(seed):
         return found if is_fit else (found, model.get_weights(), layer.calls, len(layer.log))
 
     try:
-        # XLA draws other numbers, so where that matters both sides must choose alike.
-        want = results(seeded(build)() if draws(seed) else reference(build))
+        want = results(reference(build))
         assert_close(want, want)
     except Exception as error:
         raise NotAProgram from error

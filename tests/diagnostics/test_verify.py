@@ -99,6 +99,7 @@ def test_rounding_is_no_mismatch(policy):
 def test_a_real_difference_shows_through_float16():
     keras.config.set_dtype_policy("mixed_float16")
     parallel = parallelize(around(layers.Lambda(centred_unseen, (6,), name="centre")))
+    parallel.template.per_example = True  # which is untrue
     parallel.compile("adam", "mse", jit_compile=False)
     assert "First layer that differs: 'centre'" in str(replicate.verify(parallel, X, Y))
 

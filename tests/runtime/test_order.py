@@ -178,10 +178,11 @@ def convolutions(norms):
 
 @needs_emulation
 @pytest.mark.parametrize("options", [slow({}), SPREAD])
-def test_copies_do_not_grow_with_the_batch_norm_layers(options):
+def test_by_slice_copies_do_not_grow_with_the_batch_norm_layers(options):
     def sends(norms):
         body = (layers.BatchNormalization() for _ in range(norms))
-        parallel = parallelize(lambda: stack((8,), layers.Dense(128), *body), 2, **options)
+        model = stack((8,), layers.Dense(128), *body)
+        parallel = parallelize(model, 2, sync_batch_norm=False, **options)
         parallel.compile("sgd", "mse", jit_compile=False)
         step = Executed(lambda: parallel.train_on_batch(X[:, :8], Y))
         return len(step.on_streams())
@@ -190,7 +191,7 @@ def test_copies_do_not_grow_with_the_batch_norm_layers(options):
 
 
 def test_a_forward_subgraph_writes_out_only_what_is_costly_to_repeat():
-    parallel = parallelize(lambda: convolutions(6), 2)
+    parallel = parallelize(lambda: convolutions(6), 2, sync_batch_norm=False)
     parallel.compile("sgd", "mse", jit_compile=True)
     batch = np.zeros((64, 16, 16, 16), "f"), np.zeros((64, 1), "f")
     estimate = paper.estimate(parallel._engine, parallel._steps.workload("train_step", batch))
