@@ -157,6 +157,7 @@ USES = {name: use for name, use in USES.items() if hasattr(layers, name)}  # old
 MIX_ROWS = [name for name in ("CutMix", "MixUp", "Mosaic") if hasattr(layers, name)]
 # Their code sums over the whole batch in a conditional, or loops over the rows in Python.
 RUN_ONCE = ["AugMix", "RandomElasticTransform"]
+BEYOND_XLA = ["CutMix", "MixUp", "RandomElasticTransform"]  # in plain Keras too
 TESTED_APART = ["TFSMLayer"]
 ABSTRACT = ["Layer", "Wrapper"]
 NEED_ANOTHER_FRAMEWORK = ["FlaxLayer", "JaxLayer", "TorchModuleWrapper"]
@@ -183,14 +184,14 @@ def model_with(name):
     return keras.Model(inputs, layers.Dense(2)(x))
 
 
-def assert_trains_alike(build, x, *notices):
+def assert_trains_alike(build, x, *notices, xla="auto"):
     results = []
     with our_warnings() as warned:
         plain, parallel = seeded(build)(), parallelize(seeded(build), 2)
         # Two eager steps are quicker than a trace, but some layers draw otherwise in a graph.
         has_seeds = len(plain.variables) > len(plain.weights)
         for model, eager in (plain, not has_seeds), (parallel, False):
-            model.compile(keras.optimizers.SGD(0.02), "mse", run_eagerly=eager)
+            model.compile(keras.optimizers.SGD(0.02), "mse", run_eagerly=eager, jit_compile=xla)
             losses = [model.train_on_batch(x, floats(2, rows=ROWS)) for _ in range(2)]
             results.append((losses, model.get_weights(), [v.numpy() for v in model.variables]))
     assert_close(*results, 1e-4)
@@ -199,7 +200,8 @@ def assert_trains_alike(build, x, *notices):
 
 @pytest.mark.parametrize("name", USES)
 def test_layer_trains_as_on_one_device(name):
-    assert_trains_alike(lambda: model_with(name), USES[name].x, *["Layer"] * (name in RUN_ONCE))
+    notices, xla = ["Layer"] * (name in RUN_ONCE), name not in BEYOND_XLA and "auto"
+    assert_trains_alike(lambda: model_with(name), USES[name].x, *notices, xla=xla)
 
 
 def test_saved_model_layer(tmp_path):
@@ -215,7 +217,7 @@ def test_layer_that_mixes_rows_mixes_the_whole_batch(name):
         mixer = getattr(layers, name)(name="mixer")
         return stack((8, 8, 3), mixer, layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(2))
 
-    assert_trains_alike(build, IMAGES, "Layer 'mixer'")
+    assert_trains_alike(build, IMAGES, "Layer 'mixer'", xla=name not in BEYOND_XLA and "auto")
 
 
 @pytest.mark.parametrize("name", [slow("MobileNetV3Small"), slow("ResNet50"), "VGG16"])
