@@ -278,7 +278,8 @@ def with_unlisted_state():
 def test_state_that_keras_does_not_list_goes_on_too(hook, tmp_path):
     def fit(model, *args):
         optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.Nadam(0.05), 4.0)
-        return run(model, *args, validates=False, epochs=3, optimizer=optimizer)
+        # Keras's XLA cannot run the table, and the generator's numbers depend on that setting.
+        return run(model, *args, validates=False, epochs=3, optimizer=optimizer, jit_compile=False)
 
     with pytest.raises(SystemExit):
         fit(fresh(with_unlisted_state), tmp_path, Terminate(hook, 2))
