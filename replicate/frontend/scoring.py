@@ -38,6 +38,8 @@ def build(model: keras.Model, data: Nest, training: bool) -> None:
         with overridden(model, call=only_symbolically), contextlib.suppress(_Built):
             x = keras.utils.unpack_x_y_sample_weight(data)[0]
             keras_calls.call_as_keras_does(model, x, training)
+        # If the symbolic call failed, Keras leaves the rest to the real one, and tries no more.
+        model.built = True
 
 
 def of_batch(model: keras.Model, data: Nest, training: bool) -> Scoring:
