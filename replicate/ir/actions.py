@@ -68,6 +68,7 @@ class Action:
     members: tuple["Action", ...] = ()  # if it is several actions, compiled as one program
     is_detour: bool = False  # it is a copy to the host, on the way around a broken link
     is_urgent: bool = False  # It is part of a sum that the slices stand still for.
+    is_unordered: bool = False  # It is a copy that leaves as soon as its value is made.
 
     def __str__(self) -> str:
         """Say what it is and where, as in "0F2 on GPU:1" or "copy CPU:0 > GPU:1"."""

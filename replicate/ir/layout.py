@@ -6,7 +6,7 @@ from typing import NamedTuple
 from replicate.util.shortcuts import Shortcut
 
 Link = tuple[str, str]  # the device that sends, and the one that receives
-_MOST_ORDERED = 4  # With eight replicas, the ops for that would outnumber all others in a step.
+_MOST_IN_ONE_HOP = 8  # replicas. Each sends to all the others, so more would wait for the driver.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Layout:
         return len(self.replicas[0])
 
     @property
-    def orders_exchanges(self) -> bool:
-        """Tell whether the replicas are so few that the copies of their small sums get an order."""
-        return 1 < len(self.replicas) <= _MOST_ORDERED
+    def sums_in_one_hop(self) -> bool:
+        """Tell whether the replicas are few enough to send their small sums to each other."""
+        return 1 < len(self.replicas) <= _MOST_IN_ONE_HOP
 
     @property
     def slices(self) -> range:

@@ -56,11 +56,6 @@ class Plan:
         copies = sum(len(a.writes) for a in self.actions if a.work is Primitive.COPY)
         return "\n".join([f"Schedule: {self.schedule}, with {copies} copies", *lines])
 
-    def is_unordered(self, action: Action) -> bool:
-        """Tell whether it is a copy in an exchange that has too many to order one by one."""
-        is_copy = action.is_urgent and action.work is Primitive.COPY
-        return is_copy and not self.layout.orders_exchanges
-
     def on(self, device: str) -> list[Action]:
         return [action for action in self.actions if action.device == device]
 

@@ -227,10 +227,14 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
     # Each device's last copy in an exchange that is under way, and the streams that wait for those.
     urgent: dict[str, Action] = {}
     yielding: set[Stream] = set()
+    # The host cannot queue past an exchange, so a copy that is issued late still starts at once. To
+    # wait for the next batch would only stop the GPUs, while the host packs it.
+    has_exchanges = any(action.is_urgent for action in timetable.plan.actions)
+    unawaited = set(itertools.chain(*timetable.plan.ahead.values()) if has_exchanges else ())
     for each, action in ((own, action) for own in in_order for action in own.actions):
         device, after = action.device, list[Action | None]()
-        if timetable.plan.is_unordered(action):
-            pass  # It leaves as soon as it is made, and no subgraph can go ahead of it.
+        if action.is_unordered:
+            pass  # No subgraph can go ahead of it.
         elif action.work is Primitive.COPY:
             source = action.issuer
             pacer = source if source in timetable.subgraphs else device
@@ -241,7 +245,7 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
                 after += urgent.values()  # or it would take the link that those need
                 yielding.add(action.stream)
             copy[action.stream] = sent[source] = action
-            for end in action.ends if policy.packs else []:
+            for end in action.ends if policy.packs and unawaited.isdisjoint(action.writes) else []:
                 in_use[end][action.stream] = action
         elif device in timetable.subgraphs:
             after, kernel[device] = [kernel.get(device)], action

@@ -18,7 +18,7 @@ from replicate.util.shortcuts import Shortcut
 
 WHERE_MADE = "where they are made"  # As `results_on`, this leaves each result on its own device.
 _FEWEST_PACKED = 3  # to pack and unpack takes two launches
-_MOST_IN_ONE_HOP = 8  # replicas. Each sends to all the others, so more would wait for the driver.
+_MOST_ORDERED = 4  # replicas. With more, the ops that order a sum's copies outnumber all others.
 
 Task = tuple[Step, int | None]  # a step, on one slice or once
 
@@ -276,7 +276,7 @@ class _Writer:
         host, clustered = self._layout.host, self._policy.clustered
         awaited = [node for node in transfer.nodes if self._is_awaited(node)]
         if awaited and self._sums_in_one_hop():
-            self._all_reduce(awaited)
+            self._all_reduce(awaited, transfer.reader)
             others = [node for node in transfer.nodes if node not in awaited]
             transfer, awaited = Transfer(transfer.way, others, transfer.reader), []
         merges = list(self._sums(transfer)) if transfer.way is Way.SUM else [self._join(transfer)]
@@ -300,11 +300,13 @@ class _Writer:
     def _sums_in_one_hop(self) -> bool:
         policy = self._policy
         has_peers = not policy.clustered and not policy.broken_links
-        is_few = 1 < len(self._layout.replicas) <= _MOST_IN_ONE_HOP
-        return has_peers and is_few and policy.uses(Shortcut.PEER_SUMS)
+        return has_peers and self._layout.sums_in_one_hop and policy.uses(Shortcut.PEER_SUMS)
 
-    def _all_reduce(self, nodes: list[Node]) -> None:
+    def _all_reduce(self, nodes: list[Node], reader: Group | None) -> None:
         """Have each device send its terms to every reader, which adds them up for itself."""
+        # Going back, the copies must leave before the weights' gradients are queued.
+        goes_back = bool(reader and reader.backward_of)
+        is_ordered = goes_back or len(self._layout.replicas) <= _MOST_ORDERED
         kinds = collections.defaultdict(list)
         for node in nodes:
             (term,), (total,) = node.inputs, node.outputs
@@ -315,6 +317,7 @@ class _Writer:
             totals = {node.outputs[0].name: self.small[node.outputs[0].name][0] for node in own}
             name = f"sum{len(self.actions)}"
             for action in all_reduce(terms, totals, dtype, targets, name):
+                action.is_unordered = action.work is Primitive.COPY and not is_ordered
                 self._add(action)
 
     def _join(self, transfer: Transfer) -> Action:

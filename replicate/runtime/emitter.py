@@ -109,7 +109,7 @@ class Executable:
             return packing.repack(work, inputs, any(cached))
         if work is Primitive.ADD:
             return [tf.add_n(inputs[i : i + 2]) for i in range(0, len(inputs), 2)]
-        if self.plan.is_unordered(action) and not tf.executing_eagerly():
+        if action.is_unordered and not tf.executing_eagerly():
             return inputs  # TensorFlow adds the copy itself, once Grappler has done.
         # Grappler would shorten a detour to the very link that it avoids.
         return list(map(streams.kept if action.is_detour else tf.identity, inputs))

@@ -97,7 +97,7 @@ class Planner:
             return False
         if layout.micro_batches > 1:
             return bool(subgraph.group.stage)
-        hides = layout.orders_exchanges and layout.stages == 1 and policy.packs
+        hides = layout.sums_in_one_hop and layout.stages == 1 and policy.packs
         is_direct = policy.uses(Shortcut.PEER_SUMS) and not policy.clustered
         return hides and is_direct and any(map(self.program.is_pooled, subgraph.inputs))
 

@@ -1,6 +1,7 @@
 """Batch norm takes its statistics from the whole batch, in one exchange each way."""
 
 import pickle
+from unittest import mock
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ import replicate
 from replicate.frontend import paper
 from replicate.ir.actions import Primitive
 from replicate.ir.graph import Subgraph
+from replicate.runtime import planner
 from replicate.util import shortcuts
 from tests import parts
 from tests.parts import X, Y, around, floats, padded, stack
@@ -178,6 +180,19 @@ def test_each_layer_takes_one_hop_each_way_and_adds_no_copy_of_weights():
     ways = ["W" if s.group.for_weights else "B" if s.group.backward_of else "F" for s in on_first]
     # Each weight's gradient is computed while the next exchange is under way.
     assert "".join(ways) == "F" * 25 + "W" + "BW" * 23 + "B"
+
+
+@needs_gpus
+@pytest.mark.parametrize("sync", [None, False])
+def test_no_gpu_waits_for_the_next_batch_between_two_exchanges(sync):
+    parallel = parallelize(deep(3), sync_batch_norm=sync)
+    parallel.compile("sgd", "mse", jit_compile=False)
+    with mock.patch.object(planner, "Executable", wraps=planner.Executable) as made:
+        parallel.fit(np.ones((512, 64), "float32"), np.ones((512, 3)), batch_size=256, verbose=0)
+    (plan,) = [call.args[0] for call in made.call_args_list if call.args[0].ahead]
+    ahead = {slot for slots in plan.ahead.values() for slot in slots}
+    awaited = (e for a in plan.actions if isinstance(a.work, Subgraph) for e in a.after)
+    assert any(ahead.intersection(earlier.writes) for earlier in awaited) == (sync is False)
 
 
 @needs_gpus
