@@ -1,4 +1,4 @@
-"""TensorFlow's servers listen on every interface. These give them networks that nothing else sees.
+"""Give workers networks of their own, which nothing else sees.
 
 python -m benchmarks.networks WORKERS BYTES_A_SECOND COMMAND... runs the command as a cluster,
 each worker behind a link of that speed. `linked` makes that command line.
@@ -7,6 +7,7 @@ each worker behind a link of that speed. `linked` makes that command line.
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 
@@ -49,6 +50,7 @@ def main() -> int:
     count, rate, *command = sys.argv[1:]
     hosts, workers = [f"10.0.0.{i + 1}" for i in range(int(count))], []
     cluster = {"worker": [f"{host}:2222" for host in hosts]}
+    os.environ.setdefault("REPLICATE_SECRET", secrets.token_hex())
     _run("ip link add switch up type bridge")
     heard, said = os.pipe()
     with contextlib.ExitStack() as stack:

@@ -8,14 +8,11 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_training
-from replicate.cluster.membership import current_group
-from replicate.cluster.model import ClusterModel
 from replicate.frontend import out_of_memory
 from replicate.ir.layout import Layout
-from replicate.model import ParallelModel
+from replicate.model import ParallelModel, wrap
 from replicate.parameters import deferred
 from replicate.runtime.options import Options
-from replicate.runtime.process_group import ProcessGroup
 from replicate.util import devices as device_lookup
 from replicate.util import limits
 from replicate.util.devices import check_no_strategy
@@ -91,9 +88,7 @@ def to_multi_gpu(
         spread,
         auto,
     )
-    if process_group := current_group():
-        return ClusterModel(template, options, process_group)
-    return ParallelModel(template, options, ProcessGroup())
+    return wrap(template, options)
 
 
 def load_model(

@@ -56,8 +56,10 @@ class ParallelModel(ParallelTrainer):
         return _restore, (self.template, options, self._jit_request)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModel":
-        restore, (template, *settings) = self.__reduce__()
-        return restore(copy.deepcopy(template, memo), *settings)
+        template, engine = copy.deepcopy(self.template, memo), self._engine
+        twin = type(self)(template, engine.asked, engine.process_group)
+        twin.jit_compile = self._jit_request
+        return twin
 
     @property
     def replicas(self) -> list[keras.Model]:
@@ -170,11 +172,24 @@ class ParallelModel(ParallelTrainer):
                 old_weights.load(self.template, nested, kwargs.get("by_name", False), skip_mismatch)
 
 
+Wrapper = Callable[[keras.Model, Options], ParallelModel]
+_wrapper: list[Wrapper] = [functools.partial(ParallelModel, process_group=ProcessGroup())]
+
+
+def wrap(template: keras.Model, options: Options) -> ParallelModel:
+    """Make a parallel model, which is a cluster's if this process has joined one."""
+    return _wrapper[0](template, options)
+
+
+def wrap_with(wrapper: Wrapper) -> None:
+    _wrapper[:] = [wrapper]
+
+
 def _restore(template: keras.Model, saved: dict[str, Any], jit_compile: bool | str) -> Any:
     """Unpickle a parallel model. Users' pickles name this function, so keep it as it is."""
     layout = Layout(**saved["layout"])
     for device in (layout.host, *layout.devices):
         devices.find(device)
-    parallel = ParallelModel(template, Options(**{**saved, "layout": layout}), ProcessGroup())
+    parallel = wrap(template, Options(**{**saved, "layout": layout}))
     parallel.jit_compile = jit_compile
     return parallel

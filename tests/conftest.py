@@ -1,5 +1,6 @@
 import gc
 import os
+import secrets
 import tempfile
 import time
 
@@ -17,6 +18,7 @@ collect_ignore = [] if KIND == "null" else ["cuda"]
 if "REPLICATE_CACHE_DIR" not in os.environ:
     CACHE = tempfile.TemporaryDirectory()
     os.environ["REPLICATE_CACHE_DIR"] = CACHE.name
+os.environ.setdefault("REPLICATE_SECRET", secrets.token_hex())  # Or one is made in the home folder.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import keras  # noqa: E402  (TensorFlow finds its devices as it loads)
@@ -61,3 +63,9 @@ def pytest_terminal_summary(terminalreporter):
 def default_policy():
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(autouse=True)
+def no_role(monkeypatch):
+    """A test may make this process an evaluator, or a task of `srun`."""
+    monkeypatch.setattr("replicate.frontend.file_claims._role", [])

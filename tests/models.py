@@ -213,8 +213,9 @@ CASES = {
     "subclassed": Case(parts.Subclassed),
     "own_steps": Case(parts.OwnSteps),
     "gan": Case(recipes.Gan),
-    "diffusion": Case(recipes.Diffusion),
-    "vae": Case(recipes.Vae),
+    # The reference is never compiled, and XLA draws other numbers.
+    "diffusion": Case(recipes.Diffusion, settings=lambda: {"jit_compile": False}),
+    "vae": Case(recipes.Vae, settings=lambda: {"jit_compile": False}),
     "distilled": Case(recipes.Distilled),
     "triplets": Case(recipes.Triplets),
     # Older versions of Keras trace with the rows open, so nothing says that the targets have any.

@@ -41,7 +41,7 @@ def test_the_other_pages_and_the_docstrings(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`, to keep servers private")
+@pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`")
 def test_the_page_on_dask(tmp_path):
     assert_run(tmp_path, "docs/dask.md", wrap=isolated)
 

@@ -44,7 +44,7 @@ def test_the_gan_writes_its_samples(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`, to keep servers private")
+@pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`")
 def test_dask_example():
     command = isolated(sys.executable, "examples/dask_digits.py", "--epochs", "1")
     assert "Held-out accuracy" in printed_by(*command)

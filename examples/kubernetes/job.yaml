@@ -1,6 +1,8 @@
 # Two workers as an indexed Job, for Kubernetes 1.34 or later. It needs no operator: only the
 # image from the Dockerfile beside it, and a ReadWriteMany volume claim named seq2seq-output.
 # It has been checked against the API's schema, and not run.
+# Make the workers' secret first:
+#   openssl rand -hex 32 | kubectl create secret generic seq2seq --from-file=secret=/dev/stdin
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -39,6 +41,9 @@ spec:
               value: >-
                 {"cluster": {"worker": ["seq2seq-0.seq2seq:2222", "seq2seq-1.seq2seq:2222"]},
                 "task": {"type": "worker", "index": $(INDEX)}}
+            - name: REPLICATE_SECRET
+              valueFrom:
+                secretKeyRef: { name: seq2seq, key: secret }
           resources:
             limits:
               nvidia.com/gpu: 2
@@ -61,7 +66,7 @@ spec:
   selector:
     batch.kubernetes.io/job-name: seq2seq
 ---
-# TensorFlow's servers have no authentication, so only the job's own pods may reach them.
+# What the workers exchange is not encrypted, so only the job's own pods may reach them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

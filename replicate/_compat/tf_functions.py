@@ -17,6 +17,8 @@ from replicate._compat.tf_gradients import set_gradient
 from replicate._compat.tf_isolation import isolated
 from replicate._compat.tf_tapes import is_transposing_a_function
 
+_OWN_PYTHON = "_replicate_own_python"
+
 
 def compiles(function: tf.types.experimental.PolymorphicFunction) -> bool:
     return bool(function._jit_compile)
@@ -244,9 +246,26 @@ def without_grappler() -> Iterator[None]:
         ongoing.function_call_options = before
 
 
+def call_own_python(
+    function: Callable[..., object], tensors: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Call this library's own code from a graph, with results of the same types as `tensors`.
+
+    The call has no place in the program's order, and `op_types_in` leaves it out.
+    """
+    results = tf.numpy_function(function, tensors, [t.dtype for t in tensors], stateful=False)
+    results[0].op._set_attr(_OWN_PYTHON, tf.compat.v1.AttrValue(b=True))
+    return results
+
+
 def op_types_in(graph: tf.Graph) -> set[str]:
     """Return the types of the graph's ops, and of those in every function that it may call."""
     inner = (
         node for function in graph._functions.values() for node in function.definition.node_def
     )
-    return {op.type for op in graph.get_operations()} | {node.op for node in inner}
+    outer = (
+        op.type
+        for op in graph.get_operations()
+        if op.type != "PyFuncStateless" or _OWN_PYTHON not in op.node_def.attr
+    )
+    return {*outer, *(node.op for node in inner if _OWN_PYTHON not in node.attr)}

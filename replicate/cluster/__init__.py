@@ -1,5 +1,6 @@
 """Train one model in several processes, each with its own devices.
 
-`TF_CONFIG` or SLURM's variables come in at `membership.join_cluster`. A process group comes out,
-which sums and gathers across the workers, and a model class that keeps them in step.
+`TF_CONFIG`, or the variables of SLURM or `mpiexec`, come in at `membership.join_cluster`. The
+workers meet at the chief, prove a secret and start MPI. A process group comes out, which sums and
+gathers across them, and a model class that keeps them in step.
 """

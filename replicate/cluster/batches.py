@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from replicate.cluster import agreement, packing
 from replicate.cluster.connection import Connection
+from replicate.cluster.process_group import ClusterGroup
 from replicate.frontend.steps import is_stock_method
 from replicate.runtime.engine import Engine
 from replicate.runtime.local_rows import LocalRows
@@ -45,31 +45,33 @@ def fingerprint(batch: Any) -> Any:
         )
 
 
-def assert_same(connection: Connection, inputs: Any) -> None:
+def assert_same(group: ClusterGroup, inputs: Any) -> None:
     """Assert that all the workers gave a direct call the same inputs. This works in a graph too."""
-    everyones = connection.gather(fingerprint(as_tensors(inputs)))
-    tf.debugging.assert_equal(everyones, everyones[0], _DIFFERENT)
+    with tf.device("CPU:0"):
+        everyones = tf.stack(group.gather([fingerprint(as_tensors(inputs))]))
+        tf.debugging.assert_equal(everyones, everyones[0], _DIFFERENT)
 
 
 def same_batches(connection: Connection, kind: str, given: Iterator[Any]) -> Iterator[Any]:
     while True:
         batch = next(given, None)
         mark = 0 if batch is None else int(fingerprint(as_tensors(batch))[0])
-        if len(np.unique(agreement.meet(connection, f"a {kind} step", mark))) > 1:
+        if len(np.unique(connection.meet(f"a {kind} step", mark))) > 1:
             raise ValueError(_DIFFERENT)
         if batch is None:
             return
         yield batch
 
 
-def joined_shards(connection: Connection, kind: str, given: Any, engine: Engine) -> Iterator[Any]:
+def joined_shards(group: ClusterGroup, kind: str, given: Any, engine: Engine) -> Iterator[Any]:
     """Yield every process's next batch, joined end to end, until the longest shard runs out."""
+    connection = group.connection
     while True:
         batch = as_tensors(next(given, None))
         own = 0 if batch is None else int(leading_size(_leaves(batch)[0]))
         sizes = [] if batch is None else [tensor.shape[1:].as_list() for tensor in _leaves(batch)]
-        found = agreement.meet(
-            connection, f"a {kind} step", own, hash(tuple(n or 0 for s in sizes for n in s))
+        found = connection.meet(
+            f"a {kind} step", own, hash(tuple(n or 0 for s in sizes for n in s))
         )
         rows = found[:, 0].tolist()
         if not any(rows):
@@ -83,11 +85,9 @@ def joined_shards(connection: Connection, kind: str, given: Any, engine: Engine)
         with tf.device("CPU:0"):
             if batch is not None and _can_stay(batch[0], rows, kind, engine):
                 x = LocalRows(batch[0], tf.zeros([sum(rows), 0]))
-                joined = (x, *_gather(connection, batch[1:], batch[1:], rows))
+                joined = (x, *_gather(group, batch[1:], batch[1:], rows))
             else:
-                joined = _gather(
-                    connection, batch, given.element_spec if batch is None else batch, rows
-                )
+                joined = _gather(group, batch, given.element_spec if batch is None else batch, rows)
         yield joined
 
 
@@ -95,7 +95,7 @@ def _leaves(batch: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(batch) if tf.is_tensor(leaf)]
 
 
-def _gather(connection: Connection, batch: Any, like: Any, rows: list[int]) -> Any:
+def _gather(group: ClusterGroup, batch: Any, like: Any, rows: list[int]) -> Any:
     leaves = tf.nest.flatten(like, expand_composites=True)
     present = [isinstance(leaf, tf.Tensor | tf.TensorSpec) for leaf in leaves]
     own = tensors_in(batch)
@@ -103,7 +103,7 @@ def _gather(connection: Connection, batch: Any, like: Any, rows: list[int]) -> A
         specs = [leaf for leaf in leaves if isinstance(leaf, tf.TensorSpec)]
         own = [tf.zeros([0] * len(spec.shape), spec.dtype) for spec in specs]
     parts = []
-    for count, tensors in zip(rows, map(iter, packing.gather_all(connection, own)), strict=True):
+    for count, tensors in zip(rows, map(iter, group.gather(own)), strict=True):
         if count:
             filled = [next(tensors) if is_present else None for is_present in present]
             parts.append(tf.nest.pack_sequence_as(like, filled, expand_composites=True))

@@ -1,9 +1,11 @@
 """Read `TF_CONFIG`."""
 
 import dataclasses
+import functools
 import json
 import re
 
+from replicate.frontend import file_claims
 from replicate.util import limits
 from replicate.util.notices import warn
 
@@ -17,10 +19,18 @@ class Config:
     names: tuple[str, ...]  # as the user knows each process
     index: int
 
+    @functools.cached_property
+    def hosts(self) -> list[str]:
+        return [address.rpartition(":")[0].strip("[]") for address in self.addresses]
+
+    @functools.cached_property
+    def ports(self) -> list[int]:
+        return [int(address.rpartition(":")[2]) for address in self.addresses]
+
     @property
-    def shares_its_machine(self) -> bool:
-        hosts = [address.rpartition(":")[0] for address in self.addresses]
-        return hosts.count(hosts[self.index]) > 1
+    def neighbours(self) -> list[int]:
+        """Return the workers on this one's machine, with itself."""
+        return [i for i, host in enumerate(self.hosts) if host == self.hosts[self.index]]
 
 
 def parse(text: str) -> Config | None:
@@ -60,9 +70,10 @@ def parse(text: str) -> Config | None:
         )
     if task.get("type") == "evaluator":
         warn(
-            "TF_CONFIG makes this process an evaluator, so it works alone, as its own chief. Give "
-            "it a script that only reads the checkpoints: one that trains would overwrite them."
+            "TF_CONFIG makes this process an evaluator, so it works alone. Give it a script that "
+            "reads the checkpoints. It will save over no file but its own."
         )
+        file_claims.act_as(f"evaluator {task.get('index', 0)}")
         return None
     own = f"{task.get('type')} {task.get('index', 0)}"
     if own not in members:

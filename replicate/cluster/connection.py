@@ -1,163 +1,169 @@
-"""Exchange tensors between the processes, and explain an exchange that fails.
+"""Exchange arrays between the workers, through MPI.
 
-Every process makes the same calls in the same order, so one key for each size is enough.
+MPI pairs calls by their order alone, and takes a message of the wrong kind or size in silence. So
+each exchange begins with a header of one size, in which the workers say what they are about to do.
 """
 
-import concurrent.futures
 import contextlib
-import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import math
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+import numpy as np
 import tensorflow as tf
 
-from replicate._compat import tf_servers, tf_tapes
-from replicate.cluster.config import Config
+from replicate.cluster import mpi
+from replicate.cluster.liveness import Liveness
 from replicate.plan import cost
+from replicate.util import termination
 
-BEGUN = "replicate_collectives"  # the variable that counts them
-_DEVICE = "CPU:0"
-_GROUP = 7_000_001  # clear of the keys that `tf.distribute` counts up from 1
-_LONGEST = 2**26  # elements in one collective, so that its key fits 31 bits
-_KINDS = {tf.int32: 0, tf.float32: 1, tf.float64: 2, tf.int64: 3}
-_PING_SECONDS = 2.0
+if TYPE_CHECKING:
+    from mpi4py.MPI import Request
+
+_ROOM = 3  # numbers in a header
+_ALIGNMENT = 64  # bytes. TensorFlow copies an array that is not aligned so.
+_POINTS = (
+    "to_multi_gpu",
+    "a comparison of models",
+    "a call of `fit`",
+    "a call of `evaluate`",
+    "a call of `predict`",
+    "the start of a call",
+    "the count of batches",
+    "a step that was done before",
+    "a train step",
+    "a test step",
+    "a predict step",
+    "the end of an epoch",
+    "the end of a call",
+    "a trial of settings",
+    "a sum inside a step",
+    "a gather inside a step",
+    "a broadcast",
+)
 
 
 class Connection:
-    def __init__(self, config: Config, timeout: float) -> None:
+    def __init__(self, liveness: Liveness) -> None:
+        """MPI must have started."""
+        config, self._mpi = liveness.rendezvous.config, mpi.load()
         self.names, self.index, self.count = config.names, config.index, len(config.names)
-        self.timeout, self._chiefs_address = timeout, config.addresses[0]
+        self.liveness, self._report = liveness, liveness.rendezvous.report
         self.stopping = False  # whether any process had a SIGTERM when they last met
-        try:
-            tf_servers.start_collectives(config.addresses, config.index)
-        except RuntimeError:
-            raise RuntimeError(
-                "`join_cluster` must be called before TensorFlow starts, and it has started "
-                "already. Move the call ahead of any model or tensor; only `simulate_gpus` may "
-                "come before it."
-            ) from None
-        except tf.errors.OpError as error:
-            raise ConnectionError(
-                f"Could not start {self.names[self.index]}. Check that its port is free."
-            ) from error
-        deadline = time.monotonic() + timeout
-        while missing := self._unreachable():
-            if time.monotonic() > deadline:
-                raise TimeoutError(
-                    f"After {timeout:g} s, no answer from {', '.join(missing)}: it never started, "
-                    "or cannot be reached. Check its log and TF_CONFIG, or allow longer with "
-                    "`join_cluster(timeout=...)`."
+        self._lock = threading.RLock()
+        self._request: Request | None = None  # It holds the buffers, even if it is given up.
+        self._last_error: RuntimeError | None = None
+        world = self._mpi.COMM_WORLD
+        if world.size != self.count:
+            raise liveness.fail(
+                RuntimeError(
+                    f"Expected MPI to join {self.count} workers. Received: {world.size}. Call "
+                    "`join_cluster` before anything imports `mpi4py.MPI`. Open MPI must be started "
+                    "by its own `mpiexec`, or by `srun --mpi=pmix`."
                 )
-            time.sleep(0.1)
-        with tf.device(_DEVICE):
-            self.begun = tf_servers.named_variable(BEGUN, tf.constant(0, tf.int64))
-        # TensorFlow ranks the processes in an order of its own.
-        ranked = self._to_all(tf.constant([self.index]))
-        self._ranks = ranked.numpy()[:, 0].argsort().tolist()
+            )
+        self._world = mpi.in_a_thread(lambda: world.Split(0, self.index), liveness.wait)
+        self._world.Set_errhandler(self._mpi.ERRORS_RETURN)
+        liveness.make_progress = self._make_progress
 
-    def sum(self, vector: tf.Tensor) -> tf.Tensor:
-        length = vector.shape[0]
-        whole = length is None or length <= _LONGEST
-        parts = [vector] if whole else [vector[i:][:_LONGEST] for i in range(0, length, _LONGEST)]
-        with tf_tapes.stop_recording(), tf.device(_DEVICE):
-            return tf.concat(list(map(self._sum, parts)), 0)
+    def meet(self, point: str, *numbers: int) -> np.ndarray:
+        """Wait for all the workers at that point, and return a row of numbers for each."""
+        with self._exchange(point, *numbers) as rows:
+            self.stopping = bool(rows[:, 1].any())
+            return rows[:, 2 : 2 + len(numbers)]
 
-    def _sum(self, vector: tf.Tensor) -> tf.Tensor:
-        """Sum over the processes. One process finishes each shard, so all get the same bits."""
-        length = tf.size(vector)
-        if self.count <= cost.LARGEST_RING:
-            reduce, key = tf.raw_ops.CollectiveReduceV2, 2 * _key(length, vector.dtype)
-            return self._collect(reduce, vector, key, merge_op="Add", final_op="Id")
-        padded = tf.pad(vector, [[0, self.count - length % self.count]])
-        terms = self._round(tf.reshape(padded, [self.count, -1]))
-        return tf.reshape(self._to_all(tf.reduce_sum(terms, 0)), [-1])[:length]
+    def sum(self, vector: np.ndarray) -> np.ndarray:
+        """Return the sum of a vector of floats over the workers."""
+        with self._exchange("a sum inside a step", vector.size, vector.itemsize) as rows:
+            if other := first_to_differ(rows[:, 2] * rows[:, 3]):
+                sizes = [f"a sum of {rows[i, 2]:,} numbers" for i in (0, other)]
+                raise self._out_of_step(sizes[0], other, sizes[1])
+            total, world = _aligned(vector.size, vector.dtype), self._world
+            if not cost.sums_in_shards(self.count, vector.nbytes):
+                self._finish(world.Iallreduce(vector, total))
+                return total
+            counts = np.diff(np.arange(self.count + 1) * vector.size // self.count).tolist()
+            shard = np.empty(counts[self.index], vector.dtype)
+            self._finish(world.Ireduce_scatter(vector, shard, counts))
+            self._finish(world.Iallgatherv(shard, [total, counts]))
+            return total
 
-    def gather(self, vector: tf.Tensor) -> tf.Tensor:
-        """Return a row for each process, from vectors of integers that have one length."""
-        with tf_tapes.stop_recording(), tf.device(_DEVICE):
-            return tf.gather(self._to_all(vector), self._ranks)
+    def gather(self, data: bytes) -> list[bytes]:
+        with self._exchange("a gather inside a step", len(data)) as rows:
+            lengths = rows[:, 2]
+            received = np.empty(lengths.sum(), "uint8")
+            self._finish(self._world.Iallgatherv(data, [received, lengths.tolist()]))
+            return [part.tobytes() for part in np.split(received, lengths.cumsum()[:-1])]
 
-    def _to_all(self, vector: tf.Tensor) -> tf.Tensor:
-        return self._round(tf.tile(vector[None], [self.count, 1]))
+    def broadcast(self, data: bytes, source: int = 0) -> bytes:
+        """Return the data that one worker gave."""
+        with self._exchange("a broadcast", len(data)) as rows:
+            buffer = data if self.index == source else bytearray(int(rows[source, 2]))
+            self._finish(self._world.Ibcast(buffer, source))
+            return bytes(buffer)
 
-    def _round(self, rows: tf.Tensor) -> tf.Tensor:
-        """Send a row to each process, and get one from each, all at once."""
-        key = 2 * _key(tf.shape(rows)[1], rows.dtype) + 1
-        return self._collect(tf.raw_ops.CollectiveAllToAllV2, rows, key)
-
-    def _collect(
-        self, op: Callable[..., tf.Tensor], given: tf.Tensor, key: tf.Tensor, **attributes: str
-    ) -> tf.Tensor:
+    @contextlib.contextmanager
+    def errors_unwrapped(self) -> Iterator[None]:
+        """Raise an exchange's own error, where TensorFlow has wrapped it in one of a graph's."""
+        self._last_error = None
         try:
-            with tf.device(_DEVICE):
-                self.begun.assign_add(1, read_value=False)
-                return op(
-                    input=given,
-                    group_size=self.count,
-                    group_key=_GROUP,
-                    instance_key=key,
-                    ordering_token=[self.begun.handle],
-                    timeout_seconds=self.timeout,
-                    **attributes,
-                )
+            yield
         except tf.errors.OpError as error:
-            self.blame_peer(error)
+            if cause := self.liveness.failure or self._last_error:
+                raise cause from error
             raise
 
     @contextlib.contextmanager
-    def reading_chief(self, dtypes: Mapping[str, tf.DType]) -> Iterator[Callable[[], list[Any]]]:
-        """Give a function that reads the chief's named variables, without the chief taking part.
+    def _exchange(self, point: str, *numbers: int) -> Iterator[np.ndarray]:
+        """Give every worker's header, once all are known to be at the same point."""
+        header = np.zeros(2 + _ROOM, "int64")
+        header[: 2 + len(numbers)] = _POINTS.index(point), termination.is_requested(), *numbers
+        rows = np.empty((self.count, len(header)), "int64")
+        with self._lock:
+            if self.liveness.failure:
+                raise self.liveness.failure
+            self._report.begun += 1
+            try:
+                self._finish(self._world.Iallgather(header, rows))
+                if other := first_to_differ(rows[:, 0]):
+                    raise self._out_of_step(_POINTS[rows[0, 0]], other, _POINTS[rows[other, 0]])
+                yield rows
+            finally:
+                self._report.done += not self.liveness.failure
 
-        The function returns an empty list if it fails.
-        """
-        with tf.Graph().as_default() as graph, tf.device(f"{tf_servers.task(0)}/device:{_DEVICE}"):
-            values = [
-                tf.raw_ops.ReadVariableOp(
-                    resource=tf.raw_ops.VarHandleOp(dtype=dtype, shape=(), shared_name=name),
-                    dtype=dtype,
-                )
-                for name, dtype in dtypes.items()
-            ]
-        config = tf.compat.v1.ConfigProto(
-            device_filters=[tf_servers.task(0)], operation_timeout_in_ms=int(1000 * _PING_SECONDS)
-        )
-        session = tf.compat.v1.Session(f"grpc://{self._chiefs_address}", graph, config)
-
-        def read() -> list[Any]:
-            with contextlib.suppress(tf.errors.OpError):
-                return session.run(values)
-            return []
-
+    def _finish(self, request: "Request") -> None:
+        self._request, exchange = request, self._report.begun
         try:
-            yield read
-        finally:
-            with contextlib.suppress(tf.errors.OpError):
-                session.close()
+            try:
+                self.liveness.wait(request.Test, exchange)
+            except self._mpi.Exception as error:  # A peer's end may cause it, and says more.
+                raise self.liveness.fail(self.liveness.cause_of(error, exchange)) from error
+        except BaseException as error:
+            self.liveness.fail(
+                RuntimeError(f"An exchange was cut short by {error!r}. Restart every worker.")
+            )
+            raise
 
-    def blame_peer(self, error: tf.errors.OpError) -> None:
-        """Raise a clearer error if another process is the cause."""
-        if "Collective" not in error.message:
-            return
-        if missing := self._unreachable():
-            raise ConnectionError(
-                f"Lost {', '.join(missing)}: it is dead, frozen or cut off. See its log, then "
-                "restart every worker; `BackupAndRestore` resumes from the last backup."
-            ) from error
-        if isinstance(error, tf.errors.DeadlineExceededError):
-            raise TimeoutError(
-                f"Waited {self.timeout:g} s for the other workers, which are alive. All must "
-                "make the same calls; use `.template` for work on one alone. If one is only "
-                "slow, raise `join_cluster(timeout=...)`."
-            ) from error
+    def _make_progress(self) -> None:
+        with self._lock:
+            if not self._mpi.Is_finalized():
+                self._world.Iprobe()
 
-    def answers(self, index: int) -> bool:
-        return index == self.index or tf_servers.peer_answers(index, _PING_SECONDS)
-
-    def _unreachable(self) -> list[str]:
-        with concurrent.futures.ThreadPoolExecutor(self.count) as threads:
-            found = list(threads.map(self.answers, range(self.count)))
-        return [name for name, alive in zip(self.names, found, strict=True) if not alive]
+    def _out_of_step(self, chiefs: str, other: int, others: str) -> RuntimeError:
+        self._last_error = RuntimeError(
+            f"The workers are out of step: {self.names[0]} is at {chiefs}, and "
+            f"{self.names[other]} at {others}. All must make the same calls, on as many batches. "
+            "Use `.template` for work on one worker alone."
+        )
+        return self._last_error
 
 
-def _key(length: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    return len(_KINDS) * length + _KINDS[dtype]
+def first_to_differ(values: np.ndarray) -> int:
+    """Return the first worker whose value is not the chief's, or 0 if there is none."""
+    return int(np.argmax(values != values[0]))
+
+
+def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
+    room = np.empty(size + math.ceil(_ALIGNMENT / dtype.itemsize), dtype)
+    return room[-room.ctypes.data % _ALIGNMENT // dtype.itemsize :][:size]

@@ -1,13 +1,25 @@
 """Join this process to a cluster."""
 
 import dataclasses
+import functools
+import hashlib
 import os
+import uuid
+from pathlib import Path
 
-from replicate.cluster import config
+import keras
+import tensorflow as tf
+
+from replicate import model
+from replicate.cluster import config, mpi, mpiexec
 from replicate.cluster import slurm as srun
 from replicate.cluster.connection import Connection
+from replicate.cluster.liveness import Liveness
+from replicate.cluster.model import ClusterModel
 from replicate.cluster.process_group import ClusterGroup
+from replicate.cluster.rendezvous import Rendezvous
 from replicate.cluster.saves import Saves
+from replicate.frontend import file_claims
 from replicate.util import devices, limits
 from replicate.util.notices import warn
 
@@ -23,10 +35,11 @@ class Worker:
 
 
 def join_cluster(*, sharded: bool = False, timeout: float = 300, slurm: bool = False) -> Worker:
-    """Make this process one worker of the cluster in `TF_CONFIG`; with none, do nothing.
+    """Make this process one worker of the cluster in `TF_CONFIG`, or of this `mpiexec`.
 
-    Call it before any model or tensor exists; it may follow `simulate_gpus`. TensorFlow's
-    servers have no authentication: use it on a private network only.
+    With no cluster it does nothing. Call it before any model or tensor exists; it may follow
+    `simulate_gpus`. The workers prove a shared secret: `REPLICATE_SECRET`, or else a file in your
+    home folder. What they then exchange is not encrypted.
 
     Args:
         sharded: Each worker is given its own rows, and the workers' batches together are the
@@ -46,16 +59,45 @@ def join_cluster(*, sharded: bool = False, timeout: float = 300, slurm: bool = F
     limits.check_flags(sharded=sharded, slurm=slurm)
     if _joined:  # a second call keeps the connection, and sets `sharded` for later models
         connection, saves = _joined[0].connection, _joined[0].saves
+    elif joined := _join(slurm, float(timeout)):
+        connection, saves = Connection(joined), Saves(joined)
     else:
-        found = _find(slurm)
-        if found is None or len(found.addresses) == 1:
-            return Worker(0, 1)
-        if found.shares_its_machine:
-            devices.grow_into_memory()
-        connection = Connection(found, float(timeout))
-        saves = Saves(connection)
+        return Worker(0, 1)
     _joined[:] = [ClusterGroup(connection, saves, sharded)]
+    model.wrap_with(functools.partial(ClusterModel, process_group=_joined[0]))
     return Worker(connection.index, connection.count)
+
+
+def liveness() -> Liveness | None:
+    return _joined[0].connection.liveness if _joined else None
+
+
+def _join(slurm: bool, timeout: float) -> Liveness | None:
+    """Meet the other workers and start MPI, if there are any."""
+    by_mpiexec = mpiexec.ranks() > 1 and not os.environ.get("TF_CONFIG")
+    starts_mpi = by_mpiexec and not mpi.load().Is_initialized()
+    found = mpiexec.cluster(timeout) if by_mpiexec else _find(slurm)
+    if found is None or len(found.addresses) == 1:
+        return None
+    if found.neighbours[1:]:
+        devices.grow_into_memory()
+    own = _versions()
+    joined = Liveness(Rendezvous(found, timeout))
+    everyones = joined.gather({**own, "job": uuid.uuid4().hex})
+    for name, theirs in zip(found.names, everyones, strict=True):
+        if part := next((part for part in own if theirs.get(part) != everyones[0][part]), None):
+            raise joined.fail(
+                ValueError(
+                    f"The workers have different versions of {part}: {found.names[0]} has "
+                    f"{everyones[0][part]}, and {name} has {theirs.get(part)}. They might compute "
+                    "different things. Install the same packages on all of them."
+                )
+            )
+    if not by_mpiexec:
+        mpi.start_among(joined, everyones[0]["job"])
+    elif starts_mpi:
+        mpi.finalize_at_exit(joined)
+    return joined
 
 
 def _find(slurm: bool) -> config.Config | None:
@@ -64,9 +106,10 @@ def _find(slurm: bool) -> config.Config | None:
     text = os.environ.get("TF_CONFIG", "")
     if not text and srun.tasks() > 1:
         warn(
-            f"This is one of {srun.tasks()} tasks under `srun`, and it trains alone, as its own "
-            "chief. To have them train one model, call `join_cluster(slurm=True)`."
+            f"This is one of {srun.tasks()} tasks under `srun`, and it trains alone. To have them "
+            "train one model, call `join_cluster(slurm=True)`."
         )
+        file_claims.act_as(f"task {os.environ.get('SLURM_PROCID', 0)}")
     elif not text and slurm and srun.is_outside_its_step():
         warn(
             "This job has asked SLURM for several tasks, but this process is the only one, and "
@@ -75,5 +118,14 @@ def _find(slurm: bool) -> config.Config | None:
     return config.parse(text)
 
 
-def current_group() -> ClusterGroup | None:
-    return _joined[0] if _joined else None
+def _versions() -> dict[str, str]:
+    """Describe what must be the same on all. Two checkouts may have one version number."""
+    source = sorted(Path(model.__file__).parent.rglob("*.py"))
+    checksum = hashlib.sha256(b"".join(map(Path.read_bytes, source))).hexdigest()[:8]
+    vendor, version = mpi.load().get_vendor()
+    return {
+        "replicate": f"source with the checksum {checksum}",
+        "TensorFlow": tf.__version__,
+        "Keras": keras.__version__,
+        "MPI": f"{vendor} {'.'.join(map(str, version))}",
+    }

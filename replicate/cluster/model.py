@@ -41,7 +41,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
         self.__dict__.update(
             _connection=process_group.connection, _sharded=process_group.sharded, _in_call=False
         )
-        self.__dict__.update(_saves=process_group.saves, _calls_compared=set(), _steps_taken=0)
+        self.__dict__.update(_group=process_group, _calls_compared=set(), _steps_taken=0)
         super().__init__(template, options, process_group)
         # A shard's predictions are its own business.
         alone = process_group.sharded and ParallelModel(template, options, ProcessGroup())
@@ -62,7 +62,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
             given = batches.as_tensors(inputs), args, kwargs
             self._compare(lambda given: self.template(given[0], *given[1], **given[2]), given)
             self._calls_compared.add(mode)
-        batches.assert_same(self._connection, inputs)
+        batches.assert_same(self._group, inputs)
         return super().call(inputs, *args, **kwargs)
 
     def _drive(self, name: str, args: Any, kwargs: Any) -> Any:
@@ -78,7 +78,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
             if self._connection.index:
                 call.set("verbose", 0)
             if not nested:
-                agreement.meet(self._connection, f"a call of `{name}`")
+                self._connection.meet(f"a call of `{name}`")
             if not (nested and isinstance(call.get("callbacks"), callbacks.CallbackList)):
                 stack.enter_context(
                     call.with_callbacks(self, self._own_callbacks(name, call, stack))
@@ -91,7 +91,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
                 results = self._alone.predict(*call.args, **call.kwargs)
             else:
                 results = super()._loop(method, name, call)
-        agreement.meet(self._connection, "the end of a call")  # the chief's files are whole by now
+        self._connection.meet("the end of a call")  # the chief's files are whole by now
         return results
 
     def _check_fit(self, call: loops.Arguments) -> None:
@@ -125,9 +125,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
     def _agree_on_length(self, own: int | None) -> int | None:
         if not self._sharded:
             return own
-        lengths = agreement.meet(
-            self._connection, "the count of batches", -1 if own is None else own
-        )
+        lengths = self._connection.meet("the count of batches", -1 if own is None else own)
         return None if lengths.min() < 0 else int(lengths.max())
 
     def _agree_on_seeds(self, own: int | None) -> Iterator[int] | None:
@@ -138,7 +136,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
         if self._sharded:
             return None
         offer = own is None, secrets.randbits(30) if own is None else own
-        offers = agreement.meet(self._connection, "the count of batches", *offer)
+        offers = self._connection.meet("the count of batches", *offer)
         is_drawn, seed = offers[0].tolist()
         return itertools.count(seed, is_drawn)
 
@@ -151,7 +149,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
         @functools.wraps(function, updated=())
         def step(data: Any) -> Any:
             if self._sharded:
-                agreed = batches.joined_shards(self._connection, kind, iter(data), self._engine)
+                agreed = batches.joined_shards(self._group, kind, iter(data), self._engine)
             else:
                 agreed = batches.same_batches(self._connection, kind, iter(data))
             count = len(data) if kind == "predict" else self.steps_per_execution
@@ -166,11 +164,8 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
                     )
                 unchecked.clear()
             self._steps_taken += len(taken)
-            try:
+            with self._connection.errors_unwrapped():
                 return function(taken)
-            except tf.errors.OpError as error:
-                self._connection.blame_peer(error)
-                raise
 
         return step
 
@@ -182,7 +177,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
         optimizers = optimizers_of(self.template)
         built = sum(optimizer.built << i for i, optimizer in enumerate(optimizers))
         epoch = getattr(self, keras_loops.RESUME_EPOCH) or 0
-        everyones = agreement.meet(self._connection, "the start of a call", built, epoch)
+        everyones = self._connection.meet("the start of a call", built, epoch)
         built, epoch = everyones[0].tolist()
         setattr(self, keras_loops.RESUME_EPOCH, epoch or None)
         with tf.device(self._engine.layout.host):
@@ -198,8 +193,8 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
 
     def _save(self, write: Callable[[Any], None], filepath: Any, overwrite: bool) -> None:
         if self._connection.index:
-            return self._saves.wait_for(self.template, filepath)
-        with self._saves.writing(self.template, filepath):
+            return self._group.saves.wait_for(self.template, filepath)
+        with self._group.saves.writing(self.template, filepath):
             super()._save(write, filepath, overwrite)
 
 

@@ -1,20 +1,13 @@
 """Start workers on this machine."""
 
-import contextlib
 import json
 import os
-import socket
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for unused in sockets:
-            unused.bind(("127.0.0.1", 0))
-        return [unused.getsockname()[1] for unused in sockets]
+from replicate.cluster import addresses, secret
+from replicate.cluster.secret import Secret
 
 
 def gpus_by_name() -> dict[str, tf.config.PhysicalDevice]:
@@ -55,16 +48,20 @@ def shares(seen: Sequence[Sequence[str]]) -> list[list[str]]:
     return found
 
 
-def environment(addresses: Sequence[str], index: int, gpus: Sequence[str]) -> dict[str, str]:
-    config = {"cluster": {"worker": list(addresses)}, "task": {"type": "worker", "index": index}}
+def environment(
+    places: Sequence[str], index: int, gpus: Sequence[str], shared: Secret
+) -> dict[str, str]:
+    config = {"cluster": {"worker": list(places)}, "task": {"type": "worker", "index": index}}
     return {
         **os.environ,
         "TF_CONFIG": json.dumps(config),
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        secret.VARIABLE: shared.text,
     }
 
 
 def local_environments(count: int) -> list[dict[str, str]]:
-    addresses, gpus = [f"127.0.0.1:{port}" for port in free_ports(count)], visible_gpus()
-    return [environment(addresses, i, share_of(gpus, i, count)) for i in range(count)]
+    places = [f"{addresses.LOOPBACK}:{port}" for port in addresses.free_ports(count)]
+    gpus, shared = visible_gpus(), secret.draw()
+    return [environment(places, i, share_of(gpus, i, count), shared) for i in range(count)]

@@ -1,77 +1,81 @@
 """Only the chief saves. The others wait for its file, but it never waits for them.
 
-A program may save on the chief alone, so this cannot be a collective. The chief keeps a list of
-what it has saved, and the others read that through TensorFlow's server.
+A program may save on the chief alone, so this cannot be an exchange. The chief's heartbeat lists
+what it has saved, and how that ended.
 """
 
 import contextlib
 import os
 import time
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import keras
-import tensorflow as tf
 
-from replicate._compat import tf_servers
-from replicate.cluster import state
-from replicate.cluster.connection import BEGUN, Connection
-from replicate.util.notices import warn
+from replicate.cluster import pieces
+from replicate.cluster.liveness import Liveness
+from replicate.util.notices import summary_of, warn
 
-_SAVED = "replicate_saves"
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
 
 
 class _Save(NamedTuple):
     """These fields tell a shared save from one that the chief has made alone."""
 
-    begun: int  # collectives
+    begun: int  # exchanges
     weights: int  # their digest
-    path: bytes
-
-    def entry(self, turn: int) -> bytes:
-        return b"%d %d %d %b" % (turn, *self)
+    path: int  # its checksum
 
 
 class Saves:
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._since_a_collective = connection, list[_Save]()
-        with tf.device("CPU:0"):
-            self._saved = tf_servers.named_variable(_SAVED, tf.constant(b""))
+    def __init__(self, liveness: Liveness) -> None:
+        self._liveness, self._rendezvous = liveness, liveness.rendezvous
+        self._since_an_exchange: list[_Save] = []
 
-    def _add(self, template: keras.Model, filepath: object) -> list[bytes]:
-        """Record this save, and return the entries so far, with this one last."""
+    def _add(self, template: keras.Model, filepath: object) -> str:
+        """Record this save, and return a name that it has on every worker that makes it."""
         path = b""  # for an open file
         if isinstance(filepath, str | os.PathLike):
             path = os.fsencode(os.path.abspath(filepath))
-        new = _Save(int(self._connection.begun), state.digest(template.weights), path)
-        saves = [*(save for save in self._since_a_collective if save.begun == new.begun), new]
-        self._since_a_collective = saves
-        return [save.entry(saves[:i].count(save)) for i, save in enumerate(saves)]
+        begun = self._rendezvous.report.begun
+        new = _Save(begun, pieces.digest_of_all(template.weights), zlib.crc32(path))
+        self._since_an_exchange = [*(s for s in self._since_an_exchange if s.begun == begun), new]
+        return str([*new, self._since_an_exchange.count(new)])
 
     @contextlib.contextmanager
     def writing(self, template: keras.Model, filepath: object) -> Iterator[None]:
+        name, failure = self._add(template, filepath), ""
         try:
             yield
+        except BaseException as error:
+            failure = f"{type(error).__name__}: {summary_of(error)}"
+            raise
         finally:
-            with tf.device("CPU:0"):
-                self._saved.assign(b"\0".join(self._add(template, filepath)))
+            with self._rendezvous.reporting() as report:
+                earlier = report.saves if self._since_an_exchange[1:] else {}
+                report.saves = earlier | {name: failure}
 
     def wait_for(self, template: keras.Model, filepath: object) -> None:
-        """Wait until the chief has saved the file, gone on to a later collective, or left."""
-        entry, deadline = (
-            self._add(template, filepath)[-1],
-            time.monotonic() + self._connection.timeout,
-        )
-        with self._connection.reading_chief({BEGUN: tf.int64, _SAVED: tf.string}) as read:
-            while self._connection.answers(0):
-                begun, saved = read() or (0, b"")
-                if begun > int(self._connection.begun) or entry in saved.split(b"\0"):
-                    return
-                if time.monotonic() > deadline:
-                    return warn(
-                        f"After {self._connection.timeout:g} s the chief has not saved "
-                        f"{filepath!r}, so the file may be missing or old. Save under one path on "
-                        "all workers, or allow longer with `join_cluster(timeout=...)`."
-                    )
-                time.sleep(_POLL_SECONDS)
+        """Wait until the chief has saved the file, gone on to a later exchange, or ended well."""
+        name, rendezvous = self._add(template, filepath), self._rendezvous
+        deadline = time.monotonic() + rendezvous.timeout
+        while True:
+            is_gone, chief = 0 in rendezvous.gone(0), rendezvous.news.chief
+            if failure := chief.saves.get(name):
+                raise OSError(f"{rendezvous.names_of([0])} failed to save {filepath!r}. {failure}")
+            if name in chief.saves or chief.begun > rendezvous.report.begun:
+                return
+            if chief.has_left and not chief.has_failed:
+                return
+            is_late = time.monotonic() > deadline
+            if is_gone or chief.has_left or (is_late and 0 in rendezvous.silent()):
+                raise self._liveness.fail(self._liveness.lost([0]))
+            if is_late:
+                return warn(
+                    f"After {rendezvous.timeout:g} s the chief has not saved {filepath!r}, so the "
+                    "file may be missing or old. Save under one path on all workers, or allow "
+                    "longer with `join_cluster(timeout=...)`."
+                )
+            self._liveness.make_progress()
+            time.sleep(_POLL_SECONDS)

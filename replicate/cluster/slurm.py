@@ -6,7 +6,7 @@ import subprocess
 
 import tensorflow as tf
 
-from replicate._compat import tf_servers
+from replicate._compat import tf_slurm
 from replicate.cluster.config import Config
 from replicate.util import limits
 from replicate.util.notices import logger
@@ -49,7 +49,7 @@ def _cluster() -> Config:
     )
     pairs = (address.rpartition(":") for address in resolver.cluster_spec().job_tasks("worker"))
     # It sorts the hosts as text, which puts node10 before node9.
-    hosts = tf_servers.expand_hostlist(os.environ["SLURM_STEP_NODELIST"])
+    hosts = tf_slurm.expand_hostlist(os.environ["SLURM_STEP_NODELIST"])
     order = {host: i for i, host in enumerate(hosts)}
     places = sorted((order[host], int(local)) for host, _, local in pairs)
     first = _first_port(max(local for _, local in places) + 1)

@@ -1,15 +1,16 @@
 """Start every process from the chief's variables, and see that they stay together."""
 
 import math
+from collections.abc import Iterator
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_variables
-from replicate.cluster import agreement, batches, packing, settings
-from replicate.cluster.connection import Connection
-from replicate.parameters import layer_traits, owners
+from replicate.cluster import agreement, pieces, settings
+from replicate.cluster.connection import Connection, first_to_differ
+from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of
 from replicate.tracing import tf_random
 from replicate.util.notices import warn
@@ -25,7 +26,7 @@ def take_chiefs(connection: Connection, template: keras.Model, optimizers: bool 
     variables = _variables(template, optimizers)
     agreement.check_same(connection, "models", map(_described, variables))
     variables += [keras_variables.global_seed(), tf_random.state()]
-    _assign(variables, _chiefs(connection, variables))
+    _assign_chiefs(connection, _differing(connection, variables))
 
 
 def note_learning_rates(connection: Connection, template: keras.Model) -> None:
@@ -48,28 +49,21 @@ def check_together(connection: Connection, template: keras.Model, epoch: int, st
     Two kinds of processor may round an update differently, so that much is put right.
     """
     variables = _variables(template, optimizers=True)
-    found = agreement.meet(connection, "the end of an epoch", digest(variables))[:, 0]
-    if not agreement.first_to_differ(found):
+    found = connection.meet("the end of an epoch", pieces.digest_of_all(variables))[:, 0]
+    if not first_to_differ(found):
         return
     agreement.check_same(connection, "models", map(_described, variables))
-    values = _chiefs(connection, variables)
-    pairs = enumerate(zip(variables, values, strict=True))
-    own = next((i for i, pair in pairs if _has_drifted(*pair, steps)), -1)
-    drifted = agreement.meet(connection, "the end of an epoch", own)[:, 0]
-    if other := agreement.first_to_differ(drifted):
+    variables = _differing(connection, variables)
+    own = [i for i, variable in enumerate(variables) if _has_drifted(connection, variable, steps)]
+    drifted = connection.meet("the end of an epoch", own[0] if own else -1)[:, 0]
+    if other := first_to_differ(drifted):
         raise RuntimeError(
             f"The workers have drifted apart: at the end of epoch {epoch + 1}, "
             f"'{variables[drifted[other]].path}' on {connection.names[other]} is not as on "
             f"{connection.names[0]}. Something that runs on one worker alone, such as a callback, "
             "has changed the weights or the optimizer. Have it do the same on all of them."
         )
-    _assign(variables, values)
-
-
-def digest(variables: list[keras.Variable]) -> int:
-    with tf.device("CPU:0"):
-        marks = [batches.fingerprint(keras_variables.storage(v).read_value()) for v in variables]
-        return int(batches.fingerprint(marks)[0])
+    _assign_chiefs(connection, variables)
 
 
 def _variables(template: keras.Model, optimizers: bool) -> list[keras.Variable]:
@@ -86,32 +80,51 @@ def _described(variable: keras.Variable) -> settings.Setting:
     return settings.Setting(f"'{variable.path}'", f"{kind} {variable.dtype} {variable.shape}")
 
 
-def _chiefs(connection: Connection, variables: list[keras.Variable]) -> list[tf.Tensor]:
-    with tf.device("CPU:0"):
-        return packing.broadcast(
-            connection, [keras_variables.storage(v).read_value() for v in variables]
-        )
+def _differing(connection: Connection, variables: list[keras.Variable]) -> list[keras.Variable]:
+    """Return the variables that any worker has otherwise than the chief."""
+    own = np.array(list(map(pieces.digest, variables)), "int64")
+    chiefs = np.frombuffer(connection.broadcast(own.tobytes()), "int64")
+    counts = connection.sum((own != chiefs).astype("float32"))
+    return [variable for variable, count in zip(variables, counts, strict=True) if count]
 
 
-def _assign(variables: list[keras.Variable], values: list[tf.Tensor]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        with tf.device(owners.of(variable)):
-            keras_variables.storage(variable).assign(value)
+def _chiefs(
+    connection: Connection, variable: keras.Variable
+) -> Iterator[tuple[pieces.Piece, tf.Tensor]]:
+    """Send the chief's variable. On the others, yield each piece with its value there."""
+    for piece in pieces.of_variable(variable):
+        with tf.device("CPU:0"):
+            if not connection.index:
+                connection.broadcast(tf.io.serialize_tensor(pieces.read(variable, piece)).numpy())
+                continue
+            value = tf.io.parse_tensor(connection.broadcast(b""), variable.dtype)
+        yield piece, value
 
 
-def _has_drifted(variable: keras.Variable, chiefs: tf.Tensor, steps: int) -> bool:
+def _assign_chiefs(connection: Connection, variables: list[keras.Variable]) -> None:
+    for variable in variables:
+        for piece, value in _chiefs(connection, variable):
+            pieces.write(variable, piece, value)
+
+
+def _has_drifted(connection: Connection, variable: keras.Variable, steps: int) -> bool:
     """Tell whether the variable differs from the chief's by more than rounding.
 
     A seed never counts, because the chief may have drawn samples of its own.
     """
-    own, value = keras_variables.storage(variable).numpy(), chiefs.numpy()
-    if (
-        keras_variables.is_seed(variable)
-        or np.asarray(own).tobytes() == np.asarray(value).tobytes()
-    ):
+    if keras_variables.is_seed(variable):
         return False
-    if not chiefs.dtype.is_floating:
-        return True
-    last_place = {tf.bfloat16: 2**-7}.get(chiefs.dtype) or np.finfo(value.dtype).eps
-    allowed = _ROUNDINGS * math.sqrt(steps + 1) * float(last_place) * float(np.abs(value).max())
-    return not float(np.abs(own - value).max()) <= allowed
+    dtype, largest, gaps = tf.as_dtype(variable.dtype), 0.0, []
+    for piece, value in _chiefs(connection, variable):
+        own, chiefs = np.asarray(pieces.read(variable, piece)), np.asarray(value)
+        if dtype.is_floating:
+            largest = max(largest, float(np.abs(chiefs).max(initial=0)))
+            is_same = own.tobytes() == chiefs.tobytes()
+            gaps += [] if is_same else [float(np.abs(own - chiefs).max())]
+        elif not np.array_equal(own, chiefs):
+            gaps.append(math.inf)
+    if not gaps or not dtype.is_floating:
+        return bool(gaps)
+    last_place = {tf.bfloat16: 2**-7}.get(dtype) or np.finfo(dtype.as_numpy_dtype).eps
+    allowed = _ROUNDINGS * math.sqrt(steps + 1) * float(last_place) * largest
+    return not all(gap <= allowed for gap in gaps)

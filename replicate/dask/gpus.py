@@ -1,6 +1,5 @@
 """Have a Dask worker use its share of its machine's GPUs, and no more memory than it needs."""
 
-import contextlib
 import functools
 import os
 import threading
@@ -29,9 +28,7 @@ def _take_share() -> None:
         worker = None
     gpus = tf.config.list_physical_devices("GPU")
     if worker and gpus[1:] and tf.config.get_visible_devices("GPU") == gpus:  # or a user has chosen
-        share = [own[name] for name in _share_of(worker, list(own))]
-        with contextlib.suppress(RuntimeError):  # TensorFlow has started
-            tf.config.set_visible_devices(share, "GPU")
+        devices.keep_only([own[name] for name in _share_of(worker, list(own))])
     devices.grow_into_memory()
 
 

@@ -1,6 +1,6 @@
 """Train in a new process for each Dask worker, and feed that process from a task.
 
-TensorFlow starts its servers only once in a process, and before anything else.
+MPI starts only once in a process, and a process keeps its GPUs' memory until it ends.
 """
 
 import dataclasses
@@ -21,8 +21,8 @@ import keras
 import tensorflow as tf
 
 from replicate.api import to_multi_gpu
-from replicate.cluster import processes
-from replicate.cluster.membership import join_cluster
+from replicate.cluster import membership, processes
+from replicate.cluster.secret import Secret
 from replicate.dask.chunks import Chunks
 from replicate.dask.snapshots import Snapshot
 from replicate.dask.streaming import ChunkStream
@@ -45,9 +45,15 @@ class TrainingJob:
 
 
 def supervise(
-    job: bytes, data: bytes, stop: str, addresses: list[str], index: int, gpus: list[str]
+    job: bytes,
+    data: bytes,
+    secret: Secret,
+    stop: str,
+    addresses: list[str],
+    index: int,
+    gpus: list[str],
 ) -> Any:
-    environment = processes.environment(addresses, index, gpus)
+    environment = processes.environment(addresses, index, gpus, secret)
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # where `model_fn` may come from
     pipe, far_end = multiprocessing.Pipe()
     command = [sys.executable, "-c", _COMMAND, str(far_end.fileno())]
@@ -85,8 +91,11 @@ def serve() -> None:
     try:
         message = "done", _train(pipe.recv_bytes(), fetch)
     except Exception as error:
-        lost = isinstance(error, ConnectionError) and isinstance(error.__cause__, tf.errors.OpError)
+        joined = membership.liveness()
+        lost = joined and isinstance(error, ConnectionError) and error is joined.failure
         message = "lost a peer" if lost else "failed", traceback.format_exc()
+    if message[0] == "done" and (joined := membership.liveness()):
+        joined.leave()  # The task kills this process as soon as it has the result.
     sys.stdout.flush()
     with turn:
         pipe.send(message)
@@ -99,7 +108,7 @@ def _exit_with_parent() -> None:
 
 def _train(pickled: bytes, fetch: Callable[[str, Sequence[int]], Any]) -> Any:
     job: TrainingJob = cloudpickle.loads(pickled)
-    worker = join_cluster(timeout=job.timeout)
+    worker = membership.join_cluster(timeout=job.timeout)
     if job.stream.seed is not None:
         keras.utils.set_random_seed(job.stream.seed)
     build = job.build_options

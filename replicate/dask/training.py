@@ -13,7 +13,7 @@ import distributed
 import keras
 
 from replicate.api import to_multi_gpu
-from replicate.cluster import processes
+from replicate.cluster import addresses, processes, secret
 from replicate.dask.streaming import ChunkStream, chunks_of
 from replicate.dask.trainer import PeerLostError, TrainingJob, supervise
 from replicate.util import limits
@@ -41,7 +41,8 @@ def fit(
 ) -> tuple[keras.Model, keras.callbacks.History]:
     """Train on every worker of a Dask cluster, as one device would on `dataset(x, y, ...)`.
 
-    Each worker starts a process that calls `join_cluster`, so the network must be private.
+    Each worker starts a process that calls `join_cluster`, with a secret that is drawn for this
+    call. Their gradients travel unencrypted, even if Dask's own messages use TLS.
 
     Args:
         client: The cluster.
@@ -101,7 +102,7 @@ def _places(client: distributed.Client) -> dict[str, tuple[str, list[str]]]:
         by_host[distributed.comm.get_address_host(worker)].append(worker)
     places = {}
     for host, workers in by_host.items():
-        (ports,) = client.run(processes.free_ports, len(workers), workers=workers[:1]).values()
+        (ports,) = client.run(addresses.free_ports, len(workers), workers=workers[:1]).values()
         shares = processes.shares([visible[worker] for worker in workers])
         for worker, port, share in zip(workers, ports, shares, strict=True):
             places[worker] = distributed.comm.unparse_host_port(host, port), share
@@ -111,10 +112,10 @@ def _places(client: distributed.Client) -> dict[str, tuple[str, list[str]]]:
 @contextlib.contextmanager
 def _running(client: distributed.Client, places: Any, payload: Any) -> Iterator[dict[str, Any]]:
     stop = distributed.Event(f"replicate-{uuid.uuid4()}", client)
-    addresses = [address for address, _ in places.values()]
+    cluster, shared = [address for address, _ in places.values()], secret.draw()
     tasks = {
         worker: client.submit(
-            supervise, *payload, stop.name, addresses, i, gpus, workers=[worker], pure=False
+            supervise, *payload, shared, stop.name, cluster, i, gpus, workers=[worker], pure=False
         )
         for i, (worker, (_, gpus)) in enumerate(places.items())
     }

@@ -15,6 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from replicate._compat import keras_saving
+from replicate.frontend import file_claims
 from replicate.util import units
 
 DRAFTS = ".saving-"  # how the name of a draft's folder begins
@@ -57,13 +58,15 @@ def _check_room(folder: str | Path, room: int, filepath: str) -> None:
 
 def _save_remotely(write: Write, filepath: str, room: int) -> None:
     """Write to a local folder, copy that to beside the target, and rename its files there."""
-    parent, _, name = filepath.rstrip("/").rpartition("/")
+    name = filepath.rstrip("/").rpartition("/")[2]
     with tempfile.TemporaryDirectory(prefix=DRAFTS) as folder:
         _check_room(folder, room, filepath)
         write(str(Path(folder, name)))
         made = sorted(Path(folder).rglob("*"), key=lambda p: (-len(p.parts), p.suffix == ".json"))
         names = {path: path.relative_to(folder).as_posix() for path in made}
         files = [path for path in made if path.is_file()]
+        place = file_claims.place_for(filepath)
+        parent = place.rstrip("/").rpartition("/")[0]
         gfile.makedirs(draft := f"{parent}/{Path(folder).name}")
         try:
             for number, path in enumerate(files):
@@ -75,6 +78,7 @@ def _save_remotely(write: Write, filepath: str, room: int) -> None:
         finally:
             if gfile.exists(draft):  # On an object store it ends with its last file.
                 gfile.rmtree(draft)
+    file_claims.check_saved_as_asked(filepath, place)
 
 
 def _save_locally(write: Write, filepath: str, room: int) -> None:
@@ -88,9 +92,11 @@ def _save_locally(write: Write, filepath: str, room: int) -> None:
             raise NotADirectoryError(f"Expected a folder. Received the file {filepath!r}")
         if draft.is_file() and target.is_dir():
             raise IsADirectoryError(f"Expected a file. Received the folder {filepath!r}")
+        place = Path(file_claims.place_for(str(target)))
         # Sharded weights are several files. The index that names them goes last.
         for made in sorted(Path(folder).iterdir(), key=lambda path: path.suffix == ".json"):
-            _publish(made, target if made == draft else target.with_name(made.name))
+            _publish(made, place if made == draft else place.with_name(made.name))
+    file_claims.check_saved_as_asked(str(target), str(place))
 
 
 @contextlib.contextmanager

@@ -92,7 +92,8 @@ class Action:
             stage = "" if group.site is Site.HOST else group.stage
             return f"{stage}{way}{rows}" + (f".{group.section}" if group.section else "")
         if isinstance(work, Exchange):
-            return "all-reduce" if work.transfer.way is Way.SUM else "all-gather"
+            names = {Way.SUM: "all-reduce", Way.BROADCAST: "broadcast"}
+            return names.get(work.transfer.way, "all-gather")
         if isinstance(work, Transfer):
             return work.way.name.lower().partition("_")[0]
         return (work.name if isinstance(work, Primitive) else type(work).__name__).lower()

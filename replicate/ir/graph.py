@@ -22,6 +22,11 @@ class Way(enum.Enum):
     STACK = enum.auto()  # a gather of one entry from each slice
     UNSTACK = enum.auto()
     SUM = enum.auto()
+    BROADCAST = enum.auto()  # Every process has the whole, and takes the chief's.
+
+    @property
+    def keeps_shape(self) -> bool:
+        return self in (Way.SUM, Way.BROADCAST)
 
     @property
     def scatters(self) -> bool:

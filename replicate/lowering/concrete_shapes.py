@@ -55,7 +55,7 @@ class ConcreteShapes:
     def _moved(self, node: Node) -> tf.TensorShape:
         assert node.move
         (way, axis), shape = node.move, self.of(node.inputs[0].name)
-        if way is Way.SUM or not shape.rank or shape[axis] is None:
+        if way.keeps_shape or not shape.rank or shape[axis] is None:
             return shape
         part, whole = (self._own, self._rows) if way.scatters else (self._rows, self._own)
         length = 1 if way is Way.UNSTACK else -(-shape[axis] * part // whole)

@@ -217,7 +217,7 @@ class Partitioner:
 
     def move(self, move: Move, source: tf.Tensor) -> tf.Tensor:
         shape = source.shape
-        if move.way is not Way.SUM and shape.rank:
+        if not move.way.keeps_shape and shape.rank:
             shape = [None if axis == move.axis else size for axis, size in enumerate(shape)]
         moved = tf.compat.v1.placeholder(source.dtype, shape, move.way.name.lower())
         self.moves[moved.op.name] = move, source

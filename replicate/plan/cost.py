@@ -1,6 +1,7 @@
 """Describe the speeds of machines and networks, and count what a plan moves and holds."""
 
 import collections
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,10 +9,15 @@ from replicate.ir.actions import Primitive, Slot
 from replicate.ir.graph import Subgraph, Way
 from replicate.ir.plans import Plan
 
-# A ring keeps its links full, but its hops come one after the other. More workers sum in two
-# rounds, in which requests queue behind the data: those reach this share of a link's rate.
-LARGEST_RING = 8
-_ROUND_EFFICIENCY = 0.6
+_LEAST_SHARD = 2**15  # bytes
+
+
+def sums_in_shards(workers: int, own_bytes: float) -> bool:
+    """Tell whether a sum is quicker as a reduce-scatter and a gather, than as MPI's all-reduce.
+
+    That works in pairs, so with any other count than a power of two, some send everything twice.
+    """
+    return workers.bit_count() > 1 and own_bytes >= workers * _LEAST_SHARD
 
 
 class Network(NamedTuple):
@@ -20,22 +26,18 @@ class Network(NamedTuple):
     latency: float  # seconds for a hop, however little it carries
     message: float = 0  # seconds of a worker's own time, for each message
 
-    def round(self, bytes_to_each: float = 0) -> float:
-        """Return the seconds in which every worker sends to each of the others, all at once."""
-        each = self.message + bytes_to_each / (_ROUND_EFFICIENCY * self.rate)
-        return self.latency + (self.workers - 1) * each
+    def round(self) -> float:
+        """Return the seconds in which every worker hears a few numbers from all the others."""
+        return math.ceil(math.log2(self.workers)) * (self.latency + self.message)
 
     def seconds(self, way: Way, own_bytes: int) -> float:
-        """Return the seconds that one collective takes.
-
-        A gather sends shapes and then rows. A sum sends its shards and then their totals.
-        """
-        shard = own_bytes / self.workers
-        if way is not Way.SUM:
-            return self.round() + self.round(own_bytes)
-        if self.workers > LARGEST_RING:
-            return 2 * self.round(shard)
-        return 2 * (self.workers - 1) * (self.latency + self.message + shard / self.rate)
+        """Return the seconds that one exchange takes. It begins with a round of headers."""
+        others = self.workers - 1
+        in_turn = others * (self.latency + self.message)
+        if way is Way.GATHER or way is Way.STACK:
+            return self.round() + in_turn + others * own_bytes / self.rate
+        hops = in_turn if sums_in_shards(self.workers, own_bytes) else self.round()
+        return self.round() + 2 * (hops + others * own_bytes / self.workers / self.rate)
 
 
 class Machine(NamedTuple):

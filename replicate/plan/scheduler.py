@@ -274,6 +274,10 @@ class _Writer:
 
     def collect(self, transfer: Transfer) -> None:
         host, clustered = self._layout.host, self._policy.clustered
+        if transfer.way is Way.BROADCAST:
+            reads = self.fetch([(value, None) for value in transfer.inputs], host)
+            writes = [Slot(value.name, None, host) for value in transfer.outputs]
+            return self._add(Action(Exchange(transfer), host, reads, writes))
         awaited = [node for node in transfer.nodes if self._is_awaited(node)]
         if awaited and self._sums_in_one_hop():
             self._all_reduce(awaited, transfer.reader)

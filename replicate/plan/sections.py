@@ -4,20 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from replicate.plan.cost import LARGEST_RING, PCIE
+from replicate.plan.cost import PCIE
 
 SECTIONS = 14
+CLUSTER_SECTIONS = 28  # Nothing hides the last one's exchange, so it must be short.
 _PASSES = 3  # A step takes so many times as long as its forward pass.
 _LEAST_BYTES = 8192  # a shorter copy takes no less time
-
-
-def cluster_sections(workers: int) -> int:
-    """Return the number of sections for a cluster.
-
-    Nothing hides the last section's exchange, so more are better, but each costs a message to every
-    worker.
-    """
-    return 2 * SECTIONS if workers <= LARGEST_RING else SECTIONS
 
 
 def worthwhile(most: int, weights: int, seconds: float, room: float) -> int:

@@ -18,7 +18,7 @@ from replicate.ir.layout import is_gpu
 from replicate.ir.plans import Plan
 from replicate.plan.cost import Machine, sized
 
-_EXCHANGE_PASSES = 8  # reads and writes, as a sum is packed, padded, added up and repeated
+_EXCHANGE_PASSES = 8  # reads and writes, as a sum is packed, sent, added up and sent again
 
 
 class Busy(NamedTuple):

@@ -13,7 +13,7 @@ from replicate.lowering import stage_cuts
 from replicate.lowering.program import Program
 from replicate.lowering.weight_uses import WeightTraffic
 from replicate.parameters import layer_traits
-from replicate.plan.sections import SECTIONS, cluster_sections
+from replicate.plan.sections import CLUSTER_SECTIONS, SECTIONS
 from replicate.runtime import capacity, compile_cache, explain
 from replicate.runtime.batch_run import BatchRun, Lowered
 from replicate.runtime.engine import Engine
@@ -324,7 +324,7 @@ def _traffic(
         if is_fixed and key not in variables.updates and is_fixed(variable)
     )
     if policy.clustered:  # whatever their devices, the processes must cut the step alike
-        return WeightTraffic(fixed, cluster_sections(engine.process_group.count), by_time=True)
+        return WeightTraffic(fixed, CLUSTER_SECTIONS, by_time=True)
     where = {
         tensor.name: engine.owner_of(variable) for variable, tensor in variables.inputs.values()
     }

@@ -44,6 +44,10 @@ def exchange(
 ) -> list[tf.Tensor]:
     if transfer.way is Way.SUM:
         return list(map(_rounded, process_group.total(tensors), transfer.outputs))
+    if transfer.way is Way.BROADCAST:
+        return process_group.total(
+            list(map(tf.zeros_like, tensors)) if process_group.index else tensors
+        )
     parts = zip(*process_group.gather(tensors), strict=True)
     return [tf.concat(own, axis) for own, axis in zip(parts, _axes(transfer), strict=True)]
 

@@ -13,6 +13,7 @@ from replicate.ir.actions import Slot
 from replicate.ir.graph import Site, Step, Subgraph, Update, Value
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.plans import Plan
+from replicate.lowering import chiefs_terms
 from replicate.lowering.autodiff import Derivative, differentiate
 from replicate.lowering.compiler import Compiler
 from replicate.lowering.kernels import FunctionCache
@@ -85,9 +86,10 @@ class Planner:
     def derivative(self, outputs: Sequence[tf.Tensor], sources: Sequence[str]) -> Derivative:
         key = tuple(tensor.name for tensor in outputs), tuple(sources)
         if key not in self._derivatives:
-            self._derivatives[key] = differentiate(
-                self.program, outputs, sources, self._for_xla, self._splits
-            )
+            found = differentiate(self.program, outputs, sources, self._for_xla, self._splits)
+            if self.policy.clustered:
+                found.terms = chiefs_terms.agreed(self.program, found.terms)
+            self._derivatives[key] = found
         return self._derivatives[key]
 
     def _splits(self, subgraph: Subgraph) -> bool:

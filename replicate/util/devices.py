@@ -63,6 +63,12 @@ def check_backend() -> None:
         )
 
 
+def keep_only(gpus: Sequence[tf.config.PhysicalDevice]) -> None:
+    """Hide the other GPUs from TensorFlow, unless it has started."""
+    with contextlib.suppress(RuntimeError):
+        tf.config.set_visible_devices(gpus, "GPU")
+
+
 def grow_into_memory() -> None:
     """Have TensorFlow take a GPU's memory only as it needs it.
 

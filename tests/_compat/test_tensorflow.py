@@ -1,14 +1,13 @@
 """What `_compat` counts on in TensorFlow. After an upgrade, a failure here says what moved."""
 
 import contextlib
-import subprocess
 import sys
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
-from benchmarks.networks import can_isolate, isolated
 from replicate._compat import (
     call_stack,
     keras_saving,
@@ -396,24 +395,17 @@ def test_a_send_finds_its_receive():
     assert copy(tf.constant(2.0)) == 6
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`, to keep servers private")
-def test_a_server_answers_and_shares_its_variables_by_name():
-    code = """
-import tensorflow as tf
-from replicate._compat import tf_servers
-tf_servers.start_collectives(["127.0.0.1:2222", "127.0.0.1:2223"], 0)
-assert tf_servers.peer_answers(0, 5) and not tf_servers.peer_answers(1, 0.2)
-with tf.device("CPU:0"):
-    variable = tf_servers.named_variable("shared", tf.constant(7.0))
-assert variable.device.startswith(tf_servers.task(0))
-with tf.Graph().as_default(), tf.device(tf_servers.task(0) + "/device:CPU:0"):
-    handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=(), shared_name="shared")
-    config = tf.compat.v1.ConfigProto(device_filters=[tf_servers.task(0)])
-    with tf.compat.v1.Session("grpc://127.0.0.1:2222", config=config) as session:
-        assert session.run(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)) == 7
-"""
-    subprocess.run(isolated(sys.executable, "-c", code), check=True, timeout=120)
+def test_a_call_of_our_own_python_is_told_from_a_users():
+    def ours(x):
+        return tf_functions.call_own_python(np.negative, [x])[0]
+
+    def types(function):
+        traced = tf.function(function, autograph=False).get_concrete_function(tf.constant(1.0))
+        assert traced(tf.constant(1.0)) == -1
+        return tf_functions.op_types_in(traced.graph)
+
+    assert "PyFuncStateless" not in types(ours) | types(lambda x: tf.function(ours)(x))
+    assert "PyFuncStateless" in types(lambda x: tf.numpy_function(np.negative, [x], x.dtype, False))
 
 
 @needs_gpus

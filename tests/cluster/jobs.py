@@ -155,8 +155,8 @@ class Job:
     def on_gpus(self):
         yield "environment", lambda: (self.index, os.environ["CUDA_VISIBLE_DEVICES"], grows())
         yield "spread", self.spread
-        with mock.patch.object(cost, "LARGEST_RING", 2):
-            yield "no_ring", lambda: single_batches(self.wrap)
+        with mock.patch.object(cost, "_LEAST_SHARD", 0):
+            yield "in_shards", lambda: single_batches(self.wrap)
 
     def spread(self):
         model = self.wrap(wide, weights_device="spread", sync_batch_norm=True)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import replicate
-from replicate.cluster import config, processes
+from replicate.cluster import config, processes, secret
 from tests.rig import ROOT, run_python
 
 
@@ -86,6 +86,19 @@ def test_an_evaluator_works_alone_and_the_others_do_not_wait_for_it():
     done = run_python(code, TF_CONFIG=tf_config("evaluator", **cluster))
     assert done.stdout == "Worker(index=0, count=1)\n" and "an evaluator" in done.stderr
     assert config.parse(tf_config("worker", **cluster)).addresses == ("a:1", "b:1")
+
+
+def test_every_pod_has_the_secret_and_starts_again_after_losing_a_peer():
+    job, tfjob = (
+        next(yaml.safe_load_all((ROOT / f"examples/kubernetes/{name}.yaml").read_text()))["spec"]
+        for name in ("job", "tfjob")
+    )
+    roles = list(tfjob["tfReplicaSpecs"].values())
+    assert {role["restartPolicy"] for role in roles} == {"OnFailure"}
+    for spec in job, *roles:
+        (container,) = spec["template"]["spec"]["containers"]
+        variables = {variable["name"]: variable for variable in container["env"]}
+        assert "secretKeyRef" in variables[secret.VARIABLE]["valueFrom"]
 
 
 def test_the_indexed_job_gives_each_pod_its_place():

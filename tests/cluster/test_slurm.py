@@ -101,7 +101,7 @@ def test_the_batch_script_requeues_a_stopped_job_unless_cancelled(first, code, r
 def found(tmp_path_factory):
     """What each of three real tasks on two nodes got."""
     if KIND != "emulated" or not can_isolate():
-        pytest.skip("needs emulated GPUs, and `unshare -rn` to keep servers private")
+        pytest.skip("needs emulated GPUs, and `unshare -rn`")
     folder = tmp_path_factory.mktemp("slurm")
     command = linked(2, 1e9, sys.executable, "tests/cluster/srun.py", folder)
     subprocess.run(command, cwd=ROOT, check=True, timeout=400)
@@ -119,5 +119,5 @@ def test_spread_weights_give_one_devices_result(found):
     assert_close([jobs.clipped(reference(jobs.wide))] * 3, list(results))
 
 
-def test_a_cluster_too_large_for_a_ring_gives_it_too(found):
-    assert_close([jobs.single_batches(reference)] * 3, [own["no_ring"] for own in found])
+def test_sums_in_unequal_shards_give_it_too(found):
+    assert_close([jobs.single_batches(reference)] * 3, [own["in_shards"] for own in found])

@@ -20,7 +20,7 @@ from tests.rig import ROOT, assert_close, reference, seeded
 
 pytestmark = [
     pytest.mark.xdist_group("cluster"),
-    pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`, to keep servers private"),
+    pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`"),
 ]
 
 

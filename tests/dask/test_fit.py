@@ -9,7 +9,7 @@ from tests.rig import ROOT, assert_close, needs_emulation
 
 pytestmark = [
     pytest.mark.xdist_group("dask_fit"),
-    pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`, to keep servers private"),
+    pytest.mark.skipif(not can_isolate(), reason="needs `unshare -rn`"),
 ]
 
 

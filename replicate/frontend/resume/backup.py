@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_loops
-from replicate.frontend import checkpoints, savers
+from replicate.frontend import checkpoints, file_claims, savers
 from replicate.frontend.resume.progress import Progress
 from replicate.util.notices import logger, summary_of, warn
 from replicate.util.overrides import Scope, overridden
@@ -37,7 +37,9 @@ class Backup:
             return np.asarray(stored[_DATASET]).tobytes() if _DATASET in stored else None
 
     def make_ready(self) -> str:
-        """Clear away what killed saves left. Return the error message if a file is damaged."""
+        """Clear away what killed saves left. Return the error message if it cannot be used."""
+        if refusal := self._refusal():
+            return refusal
         folder = str(self.callback.backup_dir)
         for name in tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []:
             if name.startswith(checkpoints.DRAFTS):
@@ -57,9 +59,13 @@ class Backup:
             "the start. With `double_checkpoint=True` the backup before it is kept too."
         )
 
+    def _refusal(self) -> str:
+        refusals = map(file_claims.refusal_of_backup, (self.weights, self._metadata))
+        return next(filter(None, refusals), "")
+
     def delete(self) -> None:
         """Delete the backup, as the callback would have done at the end of `fit`."""
-        with overridden(self.callback, delete_checkpoint=self._deletes):
+        with overridden(self.callback, delete_checkpoint=self._deletes and not self._refusal()):
             keras.callbacks.BackupAndRestore.on_train_end(self.callback)
 
     def kept(self) -> Scope:
