@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--devices", type=int, nargs="+", default=[1, 2, 4, 8])
     parser.add_argument("--models", nargs="+", default=[], help="default: all")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each peer takes")
+    parser.add_argument("--beside", metavar="COMMIT", help="`cluster` also measures this commit")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
     given = parser.parse_args()
     if unknown := set(given.suites) - set(SUITES):
@@ -36,7 +37,8 @@ def main() -> None:
     counts = [count for count in given.devices if count <= len(devices)]
     given.output.mkdir(parents=True, exist_ok=True)
     for name in given.suites or SUITES:
-        bench = Bench(kind, devices, counts, given.models, given.rounds, given.output / name)
+        stem = given.output / name
+        bench = Bench(kind, devices, counts, given.models, given.rounds, stem, given.beside)
         is_emulated = name in ALWAYS_EMULATED or (name == "race" and kind != "real")
         used = "null" if name == "cuda" else "emulated" if is_emulated else kind
         bench.say(f"## {name}, on {fakegpu.KINDS[used]}")

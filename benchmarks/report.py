@@ -17,6 +17,7 @@ class Bench:
     models: list[str]
     rounds: int
     stem: Path
+    beside: str | None = None  # a commit of the library, to measure in the same run
 
     def __post_init__(self) -> None:
         self.stem.with_suffix(".md").write_text("")

@@ -21,7 +21,7 @@ from tests import fakegpu
 
 PLACES = {"CPU": "CPU:0", "Spread": "spread"}
 AUTO = "Auto, XLA"
-# Mirrored cannot use XLA.
+# Mirrored refuses `jit_compile=True`. The suite `cuda` has it with its `call` under XLA.
 ENTRANTS = {
     "Mirrored, no XLA": (peers.mirrored, False, {}),
     **{f"{n}, XLA": (peers.ours, True, {"weights_device": p}) for n, p in PLACES.items()},

@@ -39,6 +39,23 @@ class Scaled(layers.Layer):
         return x * self.gain
 
 
+class Unrepeatable(layers.Layer):
+    """The gradient of its weight's own work is never twice the same, as with some GPU kernels."""
+
+    def build(self, shape):
+        self.gain = self.add_weight(shape=shape[1:], initializer="ones")
+
+    def call(self, x):
+        def noisy(gradient):
+            return np.random.default_rng().normal(gradient, 0.01).astype(gradient.dtype)
+
+        @tf.custom_gradient
+        def same(gain):
+            return tf.identity(gain), lambda g: tf.numpy_function(noisy, [g], g.dtype, False)
+
+        return x * same(tf.convert_to_tensor(self.gain))
+
+
 def skipping(is_early):
     x = keras.Input((8,))
     first = layers.Dense(8)(x)
@@ -126,6 +143,7 @@ def harmless(wrap, index):
 ALLOWED = {
     "harmless": (None, harmless),
     "rounding": (None, lambda wrap, i: train(wrap(linear()), "sgd", "mse", *changing(i, nudge))),
+    "unrepeatable": (None, lambda wrap, i: train(wrap(linear(Unrepeatable())))),
     "rate": (
         "'learning_rate': 0.02",
         lambda wrap, i: train(wrap(linear()), optimizers.SGD(0.01 * (1 + i))),

@@ -1,7 +1,9 @@
 """What the workers of the tests run."""
 
+import copy
 import functools
 import os
+import pickle
 import signal
 import time
 from unittest import mock
@@ -12,6 +14,7 @@ import tensorflow as tf
 from keras import callbacks, layers
 
 import replicate
+from benchmarks import private_memory
 from replicate._compat import tf_profiles
 from replicate.parameters import owners
 from replicate.plan import cost
@@ -74,7 +77,22 @@ def chosen_settings(wrap):
     return model.fit(X, Y, batch_size=10, shuffle=False, verbose=0).history, model.get_weights()
 
 
+def copies(wrap):
+    """A worker whose copy had left the cluster would go on from its own, other weights."""
+    model = compiled(wrap(mlp))
+    twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    for twin in twins:
+        twin.set_weights([w + worker_index() for w in twin.get_weights()])
+        twin.fit(X, Y, batch_size=12, shuffle=False, verbose=0)
+    return [twin.get_weights() for twin in twins]
+
+
+def worker_index():
+    return replicate.join_cluster().index
+
+
 SAME_AS_PLAIN = [
+    copies,
     shuffled_by_keras,
     single_batches,
     second_derivatives,
@@ -144,6 +162,9 @@ class Job:
         for name, (_, job) in disagreements.ALLOWED.items():
             yield name, functools.partial(job, self.wrap, self.index)
         yield "saved", self.save_and_load
+        yield "not_saved", self.fail_to_save
+        yield "other_sums", lambda: self.wrap(mlp)._connection.sum(np.ones(9 + self.index, "f"))
+        yield "spare_memory", self.spare_memory
         yield "preempted", self.preempt
         replicate.join_cluster(sharded=True)
         yield "preempted_shards", self.preempt_shards
@@ -180,6 +201,23 @@ class Job:
             model.save_weights(self.folder / "never.weights.h5")
         model.predict_on_batch(X)
         return found, time.monotonic() - started < 150  # It would wait 180 s for the chief.
+
+    def fail_to_save(self):
+        def full(*args):
+            raise OSError("The disk is full")
+
+        model = self.wrap(mlp)
+        vars(model.template)["save_weights"] = full
+        model.save_weights(self.folder / "full.weights.h5")
+
+    def spare_memory(self):
+        """What a call needs beyond the weights, as a share of them, when they must all be sent."""
+        model = self.wrap(lambda: parts.stack((8,), layers.Dense(4096), layers.Dense(4096)))
+        model.predict(X[:2], verbose=0)
+        model.weights[2].assign(tf.fill((4096, 4096), 1.0 + self.index))
+        with private_memory.watched() as seen:
+            model.predict(X[:2], verbose=0)
+        return np.unique(model.weights[2]).tolist(), (seen.peak - seen.first) / 2**26
 
     def blank_rows(self):
         """The ops that pad the inputs and were not pruned, in steps of fixed and of open size."""

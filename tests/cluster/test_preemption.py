@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -76,6 +77,15 @@ def test_all_stop_when_one_is_terminated_and_another_number_go_on(tmp_path):
     assert steps(tmp_path, 0)[-1][1] == steps(tmp_path, 1)[-1][1] == 13
     assert finish(1, tmp_path) == 0
     assert [step for _, step in steps(tmp_path)] == list(range(1, STEPS + 1))
+    assert_as_unbroken(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_backup_that_a_cluster_wrote_in_format_3_resumes(tmp_path):
+    """At commit e7b5b21, two workers of `long_run.py` wrote it, with `STRIKE=1:12`."""
+    shutil.copytree(ROOT / "tests/data/format_3/cluster_backup", tmp_path / "backup")
+    assert finish(2, tmp_path) == 0
+    assert [step for _, step in steps(tmp_path)] == list(range(14, STEPS + 1))
     assert_as_unbroken(tmp_path)
 
 

@@ -125,6 +125,7 @@ def test_only_the_chief_prints_and_writes(both, folder):
         ("other_models", "'units': 5"),
         ("other_options", "'sync_batch_norm': True"),
         ("other_calls", "out of step"),
+        ("other_sums", "a sum of 10 numbers"),
         *((cause, cause) for cause in disagreements.REFUSED),
     ],
 )
@@ -143,6 +144,17 @@ def test_differences_that_leave_one_model_do_not_stop_the_job(name, both):
 
 def test_a_save_is_whole_when_any_worker_returns_from_it(both):
     assert both("saved") == (([1, 2], True),) * 2
+
+
+def test_a_save_that_fails_on_the_chief_fails_on_all(both):
+    chiefs, workers = both("not_saved")
+    assert chiefs == "OSError: The disk is full"
+    assert workers.startswith("OSError: chief 0") and workers.endswith(chiefs)
+
+
+def test_the_chiefs_weights_arrive_in_pieces(both):
+    for values, share in both("spare_memory"):
+        assert values == [1] and share < 0.25
 
 
 def test_a_sigterm_during_validation_stops_all_and_loses_nothing(both):
