@@ -1,7 +1,7 @@
 """Give workers networks of their own, which nothing else sees.
 
 python -m benchmarks.networks WORKERS BYTES_A_SECOND COMMAND... runs the command as a cluster,
-each worker behind a link of that speed. `linked` makes that command line.
+each worker behind a link of that speed, or of any if it is 0. `linked` makes that command line.
 """
 
 import contextlib
@@ -40,6 +40,8 @@ def _connect(pid: int, host: str, rate: int) -> None:
     _run(f"ip link set {port} master switch up")
     for step in "link set lo up", f"address add {host}/16 dev eth0", "link set eth0 up":
         _run(f"{inside} ip {step}")
+    if not rate:
+        return
     # Both ways. A small bucket, or a link could save up while it is idle.
     limit = f"root tbf rate {rate}bps burst 32kb limit 16mb"
     _run(f"tc qdisc add dev {port} {limit}")

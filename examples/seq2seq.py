@@ -49,7 +49,7 @@ def translate(template: keras.Model, words: list[str]) -> list[str]:
 
 def main() -> None:
     arguments = start(__doc__, "seq2seq", epochs=40)
-    worker = replicate.join_cluster(slurm=True)  # does nothing without `srun` or TF_CONFIG
+    worker = replicate.join_cluster(slurm=True)  # does nothing without a cluster
     keras.utils.set_random_seed(0)
     words = sorted(set(re.findall(rf"\b[a-z]{{2,{LONGEST}}}\b", " ".join(topics.values()).lower())))
     held_out, words = words[::20], [word for i, word in enumerate(words) if i % 20]

@@ -27,7 +27,7 @@ STRETCHED = 1.5  # seconds of arithmetic in a step
 SIZE = 4 * LAYERS * WIDTH**2
 # Each of four workers sends 1.5 times the model: at this rate, in half the time of the arithmetic.
 RATE = 1.5 * SIZE / (STRETCHED / 2)
-SUMMED, FAST = 4_000_000, 1e11  # bytes, and bytes a second
+SUMMED = 4_000_000  # bytes
 
 
 def build() -> keras.Model:
@@ -112,11 +112,11 @@ def run(bench: Bench) -> None:
                 limit = workers / (1 + 2 * (workers - 1) / workers * SIZE / RATE / STRETCHED)
                 ratios = (workers * alone[name] / own[name] for name in PLACES)
                 gains.append([library, workers, limit, *ratios, own["sent"] / SIZE])
-            own = measure(folder, "costs", 2, FAST)
+            own = measure(folder, "costs", 2, 0)
             prices.append([library, 1e3 * own["seconds"], own["spare"]])
     bench.say(f"Speed-up over one worker, on links of {RATE / 1e6:.1f} MB/s. Each has {GPUS} GPUs.")
     bench.table(["", "Workers", "Limit with no overlap", *PLACES, "Sent ÷ the model's size"], gains)
-    bench.say("What each of two workers spends, on links that are no limit.")
+    bench.say("What each of two workers spends, on links with no limit.")
     bench.table(["", "CPU ms for a sum of 4 MB", "A call's spare memory ÷ the state"], prices)
 
 

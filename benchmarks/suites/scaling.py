@@ -8,25 +8,29 @@ import tensorflow as tf
 
 from benchmarks import fresh
 from benchmarks.report import Bench
-from benchmarks.suites.race import PLACES
 from replicate.frontend import paper
-from replicate.ir.graph import Subgraph
+from replicate.ir.graph import Subgraph, Way
 from replicate.ir.layout import Layout
 from replicate.plan.cost import NVLINK, PCIE, Network
 from replicate.runtime.engine import Engine
+from replicate.runtime.estimate import Estimate
 from replicate.runtime.options import Options
 from replicate.runtime.process_group import ProcessGroup
 
 GPUS, ROWS, ARITHMETIC = 8, 64, 0.1
-NETWORK = Network(workers=64, rate=12.5e9, latency=100e-6, message=10e-6)
+# A worker sums on one thread. In the suite `cluster`, that sends 4 MB in about 6.2 ms of CPU time.
+OVER_TCP = 4e6 / 6.2e-3
+NETWORK = Network(workers=64, rate=OVER_TCP, latency=100e-6, message=10e-6)
 NETWORKS = {
-    "100 Gbit/s": NETWORK,
-    "25 Gbit/s": NETWORK._replace(rate=NETWORK.rate / 4),
-    "100 Gbit/s, 50 µs a message": NETWORK._replace(message=50e-6),
+    "10 Gbit/s or more, at the measured rate": NETWORK,
+    "10 Gbit/s, if the link were the limit": NETWORK._replace(rate=1.25e9),
+    "25 Gbit/s, if the link were the limit": NETWORK._replace(rate=3.125e9),
+    "100 Gbit/s, if the link were the limit": NETWORK._replace(rate=12.5e9),
 }
-MACHINES = PCIE._replace(host_memory=NVLINK.host_memory), NVLINK
-# Before its plan a step waits for three rounds: the shards' sizes, and the labels' shapes and rows.
-ROUNDS, PYTHON = 3, 0.004
+MACHINE = PCIE._replace(host_memory=NVLINK.host_memory)
+BATCH_NORM = {"Default": None, "sync_batch_norm=False": False}
+# Before its plan, a step waits for the shards' sizes, and gathers the labels.
+LABELS, PYTHON = 4 * ROWS * GPUS, 0.004  # bytes, and seconds
 
 
 class Imagined(ProcessGroup):
@@ -42,29 +46,27 @@ def shares_of_ideal(devices: list[str]) -> list[list[Any]]:
     with tf.device("CPU:0"):
         template = keras.applications.ResNet50(weights=None)
     layout, rows = Layout("CPU:0", tuple(zip(devices))), ROWS * GPUS * NETWORK.workers
-    engine = Engine(template, Options(layout), Imagined())
-    work = paper.declared(engine, jit_compile=True).with_rows(rows)
-    places = {place: engine.options.with_weights_on(place) for place in PLACES.values()}
-    estimates = {place: paper.estimate(engine, work, own) for place, own in places.items()}
+    estimates = []
+    for sync in BATCH_NORM.values():
+        engine = Engine(template, Options(layout, sync_batch_norm=sync), Imagined())
+        work = paper.declared(engine, jit_compile=True).with_rows(rows)
+        estimates.append(paper.estimate(engine, work, engine.options))
 
-    def share(machine: Any, network: Network, place: str) -> str:
-        estimate = estimates[place]
+    def share(estimate: Estimate, network: Network) -> str:
         guess, first = estimate.program.seconds, estimate.plan.on(devices[0])
         total = sum(guess(action.work) for action in first if isinstance(action.work, Subgraph))
         step = estimate.seconds(
-            machine._replace(network=network),
+            MACHINE._replace(network=network),
             lambda action: guess(action.work) * ARITHMETIC / total,
         )
-        return f"{ARITHMETIC / (step + ROUNDS * network.round() + PYTHON):.0%}"
+        before = network.round() + network.seconds(Way.GATHER, LABELS) + PYTHON
+        return f"{ARITHMETIC / (before + step):.0%}"
 
-    return [
-        [name, *(share(m, network, place) for m in MACHINES for place in PLACES.values())]
-        for name, network in NETWORKS.items()
-    ]
+    return [[name, *(share(e, own) for e in estimates)] for name, own in NETWORKS.items()]
 
 
 def run(bench: Bench) -> None:
     with fresh.emulating(GPUS) as devices:
         rows = fresh.call(shares_of_ideal, devices)
     bench.say("An estimate of the share of a step that the GPUs spend on arithmetic.")
-    bench.table(["", *(f"{m.name}, {name}" for m in MACHINES for name in PLACES)], rows)
+    bench.table(["", *BATCH_NORM], rows)

@@ -84,9 +84,9 @@ class Connection:
                 self._finish(world.Iallreduce(vector, total))
                 return total
             counts = np.diff(np.arange(self.count + 1) * vector.size // self.count).tolist()
-            shard = np.empty(counts[self.index], vector.dtype)
+            shard = total[sum(counts[: self.index]) :][: counts[self.index]]
             self._finish(world.Ireduce_scatter(vector, shard, counts))
-            self._finish(world.Iallgatherv(shard, [total, counts]))
+            self._finish(world.Iallgatherv(self._mpi.IN_PLACE, [total, counts]))
             return total
 
     def gather(self, data: bytes) -> list[bytes]:

@@ -16,8 +16,9 @@ def sums_in_shards(workers: int, own_bytes: float) -> bool:
     """Tell whether a sum is quicker as a reduce-scatter and a gather, than as MPI's all-reduce.
 
     That works in pairs, so with any other count than a power of two, some send everything twice.
+    With two workers both ways send the same, and the all-reduce copies more.
     """
-    return workers.bit_count() > 1 and own_bytes >= workers * _LEAST_SHARD
+    return (workers == 2 or workers.bit_count() > 1) and own_bytes >= workers * _LEAST_SHARD
 
 
 class Network(NamedTuple):

@@ -123,10 +123,12 @@ class WeightActions:
         if self._done[turn] < len(devices) * self._counts[turn[0]]:
             return
         parameters = self._travelling(list(terms), subgraph)
-        owners, values = self.owners, list(parameters)
+        owners, values, relays = self.owners, list(parameters), devices
         if self._policy.clustered:
             owners = dict.fromkeys(owners, self._layout.host)
-        for flat_parameter, own in flat_parameters(list(parameters.values()), owners, devices):
+            # A hop between two GPUs saves the host little, and holds each sum back by a section.
+            relays = [self._layout.host] if len(devices) == 2 else devices
+        for flat_parameter, own in flat_parameters(list(parameters.values()), owners, relays):
             route = Route(flat_parameter, next(self._names))
             sums = route.reduce_scatter(
                 {on: [self._terms[turn, on][values[i]] for i in own] for on in devices}

@@ -153,6 +153,7 @@ class Job:
         yield "files", self.write_files
         yield "dropout", lambda: self.wrap(dropout)(np.ones((3, 64)), training=True).numpy()
         yield "verify", lambda: replicate.verify(compiled(self.wrap(mlp)), X, Y).ok
+        yield "profile", self.profile
         yield "other_batches", self.shuffle_without_a_seed
         yield "other_models", lambda: self.wrap(lambda: parts.around(layers.Dense(4 + self.index)))
         yield "other_options", lambda: self.wrap(mlp, sync_batch_norm=bool(self.index))
@@ -201,6 +202,10 @@ class Job:
             model.save_weights(self.folder / "never.weights.h5")
         model.predict_on_batch(X)
         return found, time.monotonic() - started < 150  # It would wait 180 s for the chief.
+
+    def profile(self):
+        model = compiled(self.wrap(mlp))
+        return replicate.profile(model, X, Y, batch_size=12).step_seconds > 0, model.get_weights()
 
     def fail_to_save(self):
         def full(*args):

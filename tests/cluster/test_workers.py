@@ -87,6 +87,10 @@ def test_verify(both):
     assert both("verify") == (True, True)
 
 
+def test_profile_times_a_step_and_leaves_the_weights(both):
+    assert_everywhere((True, reference(mlp).get_weights()), both("profile"))
+
+
 def test_the_workers_draw_one_devices_numbers(both):
     want = seeded(jobs.dropout)()(np.ones((3, 64)), training=True)
     assert_close((want, want), both("dropout"), 0)
