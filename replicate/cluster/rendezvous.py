@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from replicate.cluster import addresses, handshake, secret
 from replicate.cluster.config import Config
 from replicate.cluster.handshake import Line
-from replicate.cluster.roster import News, Report, Roster
+from replicate.cluster.roster import Heartbeat, News, Roster
 from replicate.util.notices import logger
 
 _BEAT = 0.2  # seconds. It is longer where the chief would get more than `_MOST_BEATS` a second.
@@ -35,7 +35,7 @@ class Rendezvous:
     def __init__(self, config: Config, timeout: float) -> None:
         self.config, self.timeout = config, timeout
         count = len(config.names)
-        self.report, self.news = Report(), News([i for i in range(count) if i != config.index])
+        self.report, self.news = Heartbeat(), News([i for i in range(count) if i != config.index])
         self._pace = max(_BEAT, count / _MOST_BEATS)
         self._patience = min(3 + 3 * self._pace, timeout / 2)
         self._roster = Roster(count, self._patience)
@@ -74,11 +74,11 @@ class Rendezvous:
 
     def _admit_all(self, door: handshake.Door) -> None:
         with contextlib.closing(door):
-            while absent := self._roster.answer(0, Report()).absent:
+            while absent := self._roster.answer(0, Heartbeat()).absent:
                 hint = " A caller had the wrong secret." if door.wrong_secrets else ""
                 self._check_deadline(absent, hint)
                 door.answer()
-        self.news = self._roster.answer(0, Report())
+        self.news = self._roster.answer(0, Heartbeat())
         self._start_beating(functools.partial(self._roster.answer, 0))
 
     def _serve(self, line: Line) -> None:
@@ -90,7 +90,7 @@ class Rendezvous:
                     stack.callback(self._roster.drop, index)
                 line.send(refusal)
                 while not refusal:
-                    news = self._roster.answer(index, Report(**line.receive()))
+                    news = self._roster.answer(index, Heartbeat(**line.receive()))
                     line.send(dataclasses.asdict(news))
                     self._roster.note_told(index, news)
             except (EOFError, OSError) as error:
@@ -136,7 +136,7 @@ class Rendezvous:
 
     # Keeping in touch
 
-    def _start_beating(self, ask: Callable[[Report], News]) -> None:
+    def _start_beating(self, ask: Callable[[Heartbeat], News]) -> None:
         def beat() -> None:
             try:
                 while True:
@@ -155,7 +155,7 @@ class Rendezvous:
         threading.Thread(target=beat, name="replicate heartbeat", daemon=True).start()
 
     @contextlib.contextmanager
-    def reporting(self) -> Iterator[Report]:
+    def reporting(self) -> Iterator[Heartbeat]:
         """Give the report to change, and then send it at once."""
         with self._lock:
             yield self.report
@@ -190,7 +190,7 @@ class Rendezvous:
         return ", ".join(self.config.names[i] for i in indices)
 
 
-def _ask(line: Line, report: Report) -> News:
+def _ask(line: Line, report: Heartbeat) -> News:
     line.send(dataclasses.asdict(report))
     news = line.receive()
-    return News(**news | {"chief": Report(**news["chief"])})
+    return News(**news | {"chief": Heartbeat(**news["chief"])})

@@ -6,8 +6,8 @@ import time
 
 
 @dataclasses.dataclass
-class Report:
-    """A worker sends this as its heartbeat."""
+class Heartbeat:
+    """A worker reports this to the chief, several times a second."""
 
     begun: int = 0  # exchanges
     done: int = 0
@@ -24,7 +24,7 @@ class News:
     """The chief answers each heartbeat with this. Workers are given by their indices."""
 
     absent: list[int]  # They have not joined yet.
-    chief: Report = dataclasses.field(default_factory=Report)
+    chief: Heartbeat = dataclasses.field(default_factory=Heartbeat)
     dead: list[int] = dataclasses.field(default_factory=list)
     silent: list[int] = dataclasses.field(default_factory=list)
     left: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # after so many exchanges
@@ -38,7 +38,7 @@ class Roster:
         """A worker counts as silent after `patience` seconds."""
         self._count, self._patience = count, patience
         self._lock = threading.Lock()
-        self._reports: dict[int, Report] = {0: Report()}
+        self._reports: dict[int, Heartbeat] = {0: Heartbeat()}
         self._heard: dict[int, float] = {}
         self._closed: set[int] = set()
         self._told: set[int] = set()  # that the chief has left
@@ -54,7 +54,7 @@ class Roster:
                 return f"the chief's cluster has {self._count} workers, and this one's has {count}"
             if index in self._reports:
                 return "another process has joined under this one's index"
-            self._reports[index], self._heard[index] = Report(), time.monotonic()
+            self._reports[index], self._heard[index] = Heartbeat(), time.monotonic()
             return ""
 
     def drop(self, index: int) -> None:
@@ -65,7 +65,7 @@ class Roster:
             else:
                 del self._reports[index], self._heard[index]
 
-    def answer(self, index: int, report: Report) -> News:
+    def answer(self, index: int, report: Heartbeat) -> News:
         with self._lock:
             self._reports[index], self._heard[index] = report, time.monotonic()
             news = self._news()
