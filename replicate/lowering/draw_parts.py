@@ -121,7 +121,8 @@ def _of_the_whole(
         given["shape"] = tf.concat([shape[:axis], [whole], shape[axis + 1 :]], 0)
     for name, want in zip(draw.arguments, strategy.wants, strict=False):
         if want.form is Form.ROWS:
-            numbered = tf.range(tf.cast(own, tf.int64))
-            sources = tf.math.unsorted_segment_sum(numbered, positions, whole)
+            every, length = tf.range(whole), tf.cast(own // shard.blocks, tf.int64)
+            inside = tf.maximum(tf.minimum(every % block - each * rows.first, length - 1), 0)
+            sources = every // block * length + inside
             given[name] = tf.gather(given[name], sources, axis=want.axis)
     return tf.gather(Draw(draw.kind, given).made(numbers), positions, axis=axis)

@@ -85,8 +85,8 @@ class _Order:
 
     def add(self, action: Action, operations: list[tf.Operation]) -> None:
         earlier = list(dict.fromkeys(e for each in action.after for e in self._stands_for[each]))
-        if action.work is Primitive.COPY and self._is_free(action, operations):
-            operations = []
+        if action.work is Primitive.COPY and self._is_small(action):
+            operations = [landing for landing in operations if not _is_free(landing.outputs[0])]
         self._stands_for[action] = [action] if operations else earlier
         if not operations:
             return
@@ -103,17 +103,6 @@ class _Order:
         if isinstance(action.work, Subgraph) and action.work.group.site is not Site.HOST:
             self._subgraphs[action.device].append(action)
 
-    def _is_free(self, copy: Action, landings: list[tf.Operation]) -> bool:
-        """Tell whether the copy needs no place in the order.
-
-        A count of rows waits for no stream, and Grappler folds a constant into what reads it.
-        """
-        tensors = (op.outputs[0] for op in landings)
-        return self._is_small(copy) and all(
-            tensor.dtype == tf.int32 or tf.get_static_value(tensor) is not None
-            for tensor in tensors
-        )
-
     def _is_small(self, copy: Action) -> bool:
         return all(slot.name in self._plan.small for slot in copy.reads)
 
@@ -125,8 +114,10 @@ class _Order:
         # In a branch that is not taken, the host's pinning receive would wait for ever.
         is_own = self._takes_turns and (is_gpu(target) or (is_gpu(source) and self._is_outermost))
         is_on_a_stream = tensor.dtype not in _NOT_ON_STREAMS
-        # A seed or a scale lies in its variable's own memory, which is not pinned.
-        pins = is_on_a_stream and self._is_small(copy) and is_gpu(target) and not is_gpu(source)
+        # A seed or a scale lies in its variable's own memory, which is not pinned. Nor are ids,
+        # since they have no send of our own.
+        is_pageable = tensor.dtype == tf.int32 or (is_on_a_stream and self._is_small(copy))
+        pins = is_pageable and is_gpu(target) and not is_gpu(source)
         if pins or not (is_own and is_on_a_stream):
             with tf.device(source), tf.control_dependencies(waits):
                 tensor = kept(tensor, _snapshot if pins else tf.identity)
@@ -176,6 +167,14 @@ class _Order:
         for device, transfers in self._transfers.items():
             with tf.device(device), tf.control_dependencies(transfers):
                 tf_functions.run_before_returning(graph, tf.no_op())
+
+
+def _is_free(small: tf.Tensor) -> bool:
+    """Tell whether its copy needs no place in the order.
+
+    A count of rows waits for no stream, and Grappler folds a constant into what reads it.
+    """
+    return small.dtype == tf.int32 or tf.get_static_value(small) is not None
 
 
 def _is_blank(action: Action) -> bool:
