@@ -19,7 +19,11 @@ test: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(BIN)/python $(PYTEST)
-	$(ON_NULL_CUDA)
+	@# In parts, since a process keeps all that XLA has compiled.
+	$(ON_NULL_CUDA) -k "not (test_applications or test_examples)"
+	$(ON_NULL_CUDA) -k "test_applications and CPU"
+	$(ON_NULL_CUDA) -k "test_applications and not CPU"
+	$(ON_NULL_CUDA) -k "test_examples"
 
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build
