@@ -85,7 +85,10 @@ class ParallelTrainer(TemplateProxy):
         given = inspect.signature(self.template.compile).bind(*args, **kwargs).arguments
         with tf.device(self._engine.layout.host), xla_support.unbarred(self.template):
             self.template.compile(*args, **kwargs)
+            usual = keras_training.chooses_xla_by_itself(self.template)
+        # A model's own `compile` may pass Keras a setting that it was not given.
         auto = {**kwargs, **given}.get("jit_compile", "auto") == "auto"
+        auto &= self.template.run_eagerly or self.template.jit_compile == usual
         self._follow_template("auto" if auto else self.template.jit_compile)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:

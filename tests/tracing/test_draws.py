@@ -278,6 +278,19 @@ def test_your_own_step_draws_as_it_would_under_xla(name):
     assert_draws_alike(lambda: Denoiser(DRAWS[name]), True)
 
 
+def test_a_models_own_compile_may_turn_xla_off():
+    class Uncompiled(Denoiser):
+        def compile(self):
+            super().compile("sgd", "mse", jit_compile=False)
+
+    build, found = seeded(lambda: Uncompiled(DRAWS["normal"])), []
+    for model in build(), parallelize(build, 2):
+        model.compile()
+        model.fit(X, Y, shuffle=False, verbose=0)
+        found.append(model.get_weights())
+    assert_close(*found)
+
+
 def jitter(x, _):
     return x + tf.random.normal(tf.shape(x))
 
