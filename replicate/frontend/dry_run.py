@@ -9,7 +9,7 @@ import tensorflow as tf
 from replicate._compat import keras_variables
 from replicate.frontend import scratch_traces
 from replicate.frontend.paper import specs_of
-from replicate.lowering.autodiff import Gradient
+from replicate.lowering.wide_terms import Gradient
 from replicate.parameters.optimizer_state import place_training_state
 from replicate.runtime.engine import Engine
 from replicate.runtime.update import OptimizerApply

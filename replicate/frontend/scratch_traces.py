@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import tf_graphs
-from replicate.lowering.autodiff import Gradient
+from replicate.lowering.wide_terms import Gradient
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of
 from replicate.util.overrides import overridden

@@ -27,6 +27,7 @@ class ParameterInfo(NamedTuple):
     wire: str  # its type on a link
     fixed: bool = False  # the step does not change it, so the devices may keep it
     block: Block | None = None  # if it is a part of a variable
+    overflows: bool = False  # It is a gradient that one device would have made in float16.
 
     @property
     def variable(self) -> str:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -15,6 +14,7 @@ from replicate.ir.graph import Group, Move, Site, Step, Subgraph, Transfer, Valu
 from replicate.ir.placements import Shard
 from replicate.lowering.partitioner import gathered
 from replicate.lowering.program import Program
+from replicate.lowering.wide_terms import Gradient, WideTerms, cast
 from replicate.sharding.strategies import WHOLE, on_slices
 from replicate.tracing import ops
 from replicate.tracing.tensors import tensors_in
@@ -22,7 +22,6 @@ from replicate.tracing.tensors import tensors_in
 _MOST_TILED = 7  # axes
 _REARRANGE = frozenset({"Cast", "ExpandDims", "Identity", "Reshape", "Transpose"})
 
-Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Terms = dict[str, list[Gradient]]  # by the name of the tensor that they are the gradient of
 
 
@@ -65,6 +64,8 @@ def add_up(terms: Sequence[Gradient]) -> Gradient | None:
     """
     if len(terms) < 2:
         return terms[0] if terms else None
+    if any(term.dtype == tf.float32 for term in terms):
+        terms = [tf.cast(term, tf.float32) if term.dtype == tf.float16 else term for term in terms]
     if not all(isinstance(term, tf.IndexedSlices) for term in terms):
         return tf.add_n([tf.convert_to_tensor(term) for term in terms])
     return tf.IndexedSlices(
@@ -124,6 +125,7 @@ class Backward:
         self._program, self._steps, self._graph = program, steps, program.trace.graph
         self._sources, self._splits = sources, splits
         self._reached = set(sources)
+        self._wide = WideTerms(program)
         self._passed: Terms = collections.defaultdict(list)  # of sources that the program computes
         for node in (node for step in steps for node in step.nodes):
             if any(value.name in self._reached for value in node.inputs):
@@ -159,7 +161,7 @@ class Backward:
         # Or the forward pass would have to hand over whole tensors, only to have them measured.
         for op in self._graph.get_operations()[first:]:
             if op.type in ("Shape", "ShapeN", "Size"):
-                self._program.partitioner.measure_by_rows(op)
+                self._program.partitioner.measure_by_rows(op, self._wide.originals)
         return {name: terms[name] + self._passed[name] for name in self._sources}
 
     def _move_back(self, transfer: Transfer, terms: Terms) -> None:
@@ -181,6 +183,8 @@ class Backward:
         inner.update({value.name: terms.pop(value.name, []) for value in subgraph.outputs})
         for value in subgraph.inputs:
             inner[value.name] += self._carried.pop((value, subgraph), [])
+        self._wide.enter(subgraph)
+        gradient_of = functools.partial(self.of_op, group=group)
         for node in reversed(subgraph.nodes):
             op = self._graph.get_operation_by_name(node.name)
             seeds = [add_up(inner.pop(tensor.name, [])) for tensor in op.outputs]
@@ -190,8 +194,10 @@ class Backward:
             for tensor, seed in zip(op.outputs, seeds, strict=True):
                 if seed is not None and tensor.name in self._sources:
                     self._passed[tensor.name].append(self._whole(seed, tensor, group))
-            if any(s is not None for s in seeds) and any(t.name in self._reached for t in inputs):
-                for tensor, term in zip(inputs, self.of_op(op, seeds, group), strict=False):
+            wanted = [tensor.name in self._reached for tensor in inputs]
+            if any(seed is not None for seed in seeds) and any(wanted):
+                found = self._wide.of_op(op, seeds, wanted, gradient_of)
+                for tensor, term in zip(inputs, found, strict=False):
                     if term is not None and tensor.name in self._reached:
                         if isinstance(term, tf.Tensor) and tensor.dtype != tf.resource:
                             term.set_shape(tensor.shape)
@@ -282,16 +288,19 @@ class Backward:
             moved = program.partitioner.move(Move(way), pinned) if merges else pinned
             if parameter := program.parameters.get(like):
                 # The host's own term, such as a regulariser's, was not made in 16 bits.
+                made_in = parameter.wire if narrow else parameter.dtype
+                wire = parameter.dtype if name in self._wide.names else made_in
                 parameter = parameter._replace(
-                    fixed=False, wire=parameter.wire if narrow else parameter.dtype
+                    fixed=False, wire=wire, overflows=made_in == "float16"
                 )
                 program.parameters.update({pinned.name: parameter, moved.name: parameter})
-            return moved
+            rounded = cast(moved, self._graph.get_tensor_by_name(name).dtype) if like else moved
+            return moved if rounded is moved else program.pin(rounded, Group(Site.HOST))
 
         is_moved = name.partition(":")[0] in program.partitioner.moves
         if not isinstance(term, tf.IndexedSlices) or is_moved or sliced:
             return exported(tf.convert_to_tensor(term), Way.SUM, name)
-        values = exported(term.values, Way.GATHER)
+        values = exported(cast(term.values, self._graph.get_tensor_by_name(name).dtype), Way.GATHER)
         if group.site is Site.HOST:  # The ids are known from the start, and an update can use that.
             indices = program.pin(term.indices, Group(Site.HOST, owner=group.owner))
         else:

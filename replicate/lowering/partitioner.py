@@ -5,7 +5,7 @@ is ordinary ops, which can be differentiated and made into functions as they are
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -135,9 +135,13 @@ class Partitioner:
             self._replaced[output.name] = computed
         return computed is not None
 
-    def measure_by_rows(self, op: tf.Operation) -> None:
-        """Have the readers of a gradient's shape op take the lengths from the count of rows."""
-        for tensor, output in zip(op.inputs, op.outputs, strict=True):
+    def measure_by_rows(self, op: tf.Operation, originals: Mapping[str, tf.Tensor]) -> None:
+        """Have the readers of a gradient's shape op take the lengths from the count of rows.
+
+        `originals` has the traced tensors that some of the gradient's own are casts of.
+        """
+        for measured, output in zip(op.inputs, op.outputs, strict=True):
+            tensor = originals.get(measured.name, measured)
             if (computed := self._measured(op.type, tensor, output.dtype)) is not None:
                 tf_graphs.redirect_readers(output, computed)
 

@@ -69,9 +69,5 @@ def _leads_in(maker: Action, core: Action) -> bool:
     if isinstance(work, Repack):  # to cut up one tensor costs a subgraph nothing
         return not work.sends and (len(maker.reads) > 1 or isinstance(core.work, Update))
     if isinstance(work, Transfer) and work.way is Way.SUM and isinstance(core.work, Update):
-        # XLA may skip a cast to float16 and back, which is there to show an overflow. One term
-        # that is no subtotal has been rounded already.
-        adds = len(maker.reads) > len(maker.writes) or any("+" in s.name for s in maker.reads)
-        wires = [value.parameter and value.parameter.wire for value in work.outputs]
-        return all(wires) and not (adds and "float16" in wires)
+        return all(value.parameter for value in work.outputs)
     return False

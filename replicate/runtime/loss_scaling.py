@@ -12,8 +12,8 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import tf_graphs, tf_variables
-from replicate.lowering.autodiff import Gradient
 from replicate.lowering.update_buckets import Bucket
+from replicate.lowering.wide_terms import Gradient
 from replicate.tracing import ops
 from replicate.tracing.replay import copied, replay
 

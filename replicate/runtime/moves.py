@@ -1,5 +1,6 @@
 """Emit changes of placement, within this process and then among the processes."""
 
+import math
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -7,6 +8,8 @@ import tensorflow as tf
 from replicate.ir.graph import Transfer, Value, Way
 from replicate.runtime.process_group import ProcessGroup
 from replicate.runtime.slices import Slices
+
+_FLOAT16_OVERFLOW = 65520.0  # the least number that rounds to infinity
 
 
 def scatter(
@@ -36,14 +39,14 @@ def merge(
     if transfer.way is not Way.SUM:
         return list(map(slices.join, groups, axes))
     totals = list(map(tf.add_n, groups))
-    return totals if process_group.count > 1 else list(map(_rounded, totals, transfer.outputs))
+    return totals if process_group.count > 1 else list(map(_overflowed, totals, transfer.outputs))
 
 
 def exchange(
     transfer: Transfer, tensors: list[tf.Tensor], process_group: ProcessGroup
 ) -> list[tf.Tensor]:
     if transfer.way is Way.SUM:
-        return list(map(_rounded, process_group.total(tensors), transfer.outputs))
+        return list(map(_overflowed, process_group.total(tensors), transfer.outputs))
     if transfer.way is Way.BROADCAST:
         return process_group.total(
             list(map(tf.zeros_like, tensors)) if process_group.index else tensors
@@ -56,11 +59,11 @@ def _axes(transfer: Transfer) -> list[int]:
     return [node.move.axis for node in transfer.nodes if node.move]
 
 
-def _rounded(total: tf.Tensor, value: Value) -> tf.Tensor:
-    """Round a sum as one device would have.
+def _overflowed(total: tf.Tensor, value: Value) -> tf.Tensor:
+    """Make a gradient infinite where one device's would be, since it makes that in float16.
 
-    One device makes a whole batch's gradient in float16, where it may overflow.
+    XLA would skip a cast to float16 and back.
     """
-    if value.parameter and value.parameter.wire == "float16":
-        return tf.cast(tf.cast(total, tf.float16), total.dtype)
-    return total
+    if not (value.parameter and value.parameter.overflows):
+        return total
+    return tf.where(tf.abs(total) < _FLOAT16_OVERFLOW, total, total * math.inf)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras import optimizers
 
 from replicate._compat import keras_variables
-from replicate.lowering.autodiff import Gradient
+from replicate.lowering.wide_terms import Gradient
 from replicate.parameters import optimizer_state
 
 # Each of these updates a row from that row's own gradient and slots alone.

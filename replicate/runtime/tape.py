@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from replicate._compat import tf_gradients, tf_tapes
 from replicate.ir.actions import Slot
-from replicate.lowering.autodiff import Gradient
+from replicate.lowering.wide_terms import Gradient
 from replicate.runtime.batch_run import BatchRun
 from replicate.runtime.emitter import Values
 from replicate.tracing import ops
