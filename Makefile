@@ -13,7 +13,7 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	EXAMPLES=20 $(BIN)/python -m pytest -q --noconftest -p tests.plan.without_tensorflow \
-		tests/ir tests/plan
+		tests/ir tests/plan tests/estimates
 	$(BIN)/python $(PYTEST) @tests/quick.txt
 	$(ON_NULL_CUDA) -m "not slow"
 
@@ -42,7 +42,7 @@ gpu-report: $(INSTALLED)
 
 # Each of these makes an environment of its own, under build/.
 ON_OTHER_VERSIONS ?= tests/test_conformance.py tests/_compat tests/test_promises.py \
-	tests/frontend/test_resume.py tests/cluster/test_workers.py
+	tests/saving/test_resume.py tests/cluster/test_workers.py
 OLDEST_PYTHON ?= >=3.10,<3.13
 
 test-oldest: $(INSTALLED)
@@ -53,8 +53,8 @@ test-oldest: $(INSTALLED)
 test-hub: $(INSTALLED)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/hub
 	$(BIN)/uv pip install --quiet --python build/hub --editable ".[dev,hub,orbax]" -c tests/hub.txt
-	build/hub/bin/python $(PYTEST) -m "not slow" tests/frontend/test_hub.py $(ON_OTHER_VERSIONS) \
-		tests/frontend/test_callbacks.py::test_orbax_checkpoint tests/test_docs.py
+	build/hub/bin/python $(PYTEST) -m "not slow" tests/hub/test_hub.py $(ON_OTHER_VERSIONS) \
+		tests/steps/test_callbacks.py::test_orbax_checkpoint tests/test_docs.py
 
 EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(COMMA)cuda)
 COMMA := ,

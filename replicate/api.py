@@ -8,11 +8,11 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_training
-from replicate.frontend import out_of_memory
+from replicate.driver.options import Options
+from replicate.estimates import out_of_memory
 from replicate.ir.layout import Layout
 from replicate.model import ParallelModel, wrap
 from replicate.parameters import deferred
-from replicate.runtime.options import Options
 from replicate.util import devices as device_lookup
 from replicate.util import limits
 from replicate.util.devices import check_no_strategy

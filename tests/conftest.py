@@ -68,4 +68,4 @@ def default_policy():
 @pytest.fixture(autouse=True)
 def no_role(monkeypatch):
     """A test may make this process an evaluator, or a task of `srun`."""
-    monkeypatch.setattr("replicate.frontend.file_claims._role", [])
+    monkeypatch.setattr("replicate.saving.file_claims._role", [])

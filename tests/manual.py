@@ -37,7 +37,7 @@ def context(page, names):
 
         return {"GAN": GAN, "images": names["np"].random.rand(256, 64)}
     if page == "docs/checkpoints.md":
-        from tests.frontend.test_checkpoints import old_template
+        from tests.saving.test_checkpoints import old_template
 
         shutil.copy(ROOT / "tests/data/old_parallel.h5", ".")
         return {"old_model_fn": old_template}

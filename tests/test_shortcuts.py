@@ -8,21 +8,14 @@ import pytest
 from replicate import model as model_module
 from replicate._compat import keras_variables, tf_transfers
 from replicate.diagnostics import check, shortcut_trial
-from replicate.frontend import step_function
+from replicate.driver import batch_run, calls, planner, precompile
+from replicate.feeding import prefetch, weight_cache
+from replicate.lowering import compile_cache, cuda
 from replicate.parameters import wide_layers
 from replicate.plan import scheduler
-from replicate.runtime import (
-    batch_run,
-    calls,
-    compile_cache,
-    cuda,
-    planner,
-    precompile,
-    prefetch,
-    table_update,
-    weight_cache,
-)
+from replicate.steps import step_function
 from replicate.tracing import batch_norm, tracer
+from replicate.update import table_update
 from replicate.util.shortcuts import VARIABLE, Shortcut
 from tests.parts import X, Y, mlp
 from tests.rig import DEVICES, assert_acts_alike, needs_gpus, parallelize, slow

@@ -14,7 +14,7 @@ from benchmarks import fresh, peers, plots, timing
 from benchmarks.report import Bench
 from benchmarks.stand_ins import LEAST_ROWS, MACHINES, STAND_INS, StandIn
 from benchmarks.workloads import FULL_SIZE, Workload
-from replicate.frontend import paper
+from replicate.estimates import paper
 from replicate.ir.actions import Action
 from replicate.plan.cost import PCIE
 from tests import fakegpu

@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from benchmarks import fresh
 from benchmarks.report import Bench
-from replicate.frontend import paper
+from replicate.driver.engine import Engine
+from replicate.driver.options import Options
+from replicate.emit.process_group import ProcessGroup
+from replicate.estimates import paper
+from replicate.estimates.estimate import Estimate
 from replicate.ir.graph import Subgraph, Way
 from replicate.ir.layout import Layout
 from replicate.plan.cost import NVLINK, PCIE, Network
-from replicate.runtime.engine import Engine
-from replicate.runtime.estimate import Estimate
-from replicate.runtime.options import Options
-from replicate.runtime.process_group import ProcessGroup
 
 GPUS, ROWS, ARITHMETIC = 8, 64, 0.1
 # A worker sums on one thread. In the suite `cluster`, that sends 4 MB in about 6.2 ms of CPU time.

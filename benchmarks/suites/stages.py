@@ -14,9 +14,9 @@ from benchmarks.busy import Busy
 from benchmarks.profile import profile
 from benchmarks.report import Bench
 from benchmarks.workloads import Workload, classifier, transformer
+from replicate.driver import preview
 from replicate.lowering import stage_cuts
 from replicate.plan import stage_balance
-from replicate.runtime import preview
 
 
 def four_waits() -> keras.Model:

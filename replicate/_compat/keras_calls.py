@@ -11,7 +11,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope as in_symb
 from keras.src.layers.layer import CallContext
 
 from replicate._compat.keras_saving import is_for_tracking
-from replicate.util.overrides import Scope, overridden
+from replicate.util.changes import Scope, overridden
 
 
 def call_method_of(operation: keras.Operation) -> str:

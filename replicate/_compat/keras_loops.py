@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras.src.trainers import data_adapters
 from tensorflow.python.eager import context
 
-from replicate.util.overrides import Scope, current, overridden
+from replicate.util.changes import Scope, current, overridden
 
 RESUME_EPOCH = "_initial_epoch"
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras.src.trainers.trainer import model_supports_jit
 
 from replicate._compat.keras_graphs import is_stock
-from replicate.util.overrides import Scope, current, overridden
+from replicate.util.changes import Scope, current, overridden
 
 METRIC_FUNCTION = "_fn"  # A metric that wraps a function keeps it under this name.
 COMPILED_STATE = ("_run_eagerly", "_compile_loss", "_compile_metrics", "_loss_tracker")

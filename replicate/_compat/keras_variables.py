@@ -19,7 +19,7 @@ from tensorflow.python.ops.resource_variable_ops import (
 )
 
 from replicate._compat.tf_variables import mark_as_scratch
-from replicate.util.overrides import Scope, overridden
+from replicate.util.changes import Scope, overridden
 
 _KERAS_DRAW = "Variable._initialize_with_initializer.<locals>.<lambda>"
 

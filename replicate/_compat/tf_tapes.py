@@ -10,7 +10,7 @@ from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.ops.resource_variable_ops import variable_accessed
 
 from replicate._compat.call_stack import callers
-from replicate.util.overrides import Scope
+from replicate.util.changes import Scope
 
 stop_recording: Callable[[], Scope] = record.stop_recording
 

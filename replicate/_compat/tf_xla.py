@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from replicate._compat import tf_graphs
-from replicate.util.overrides import Scope
+from replicate.util.changes import Scope
 
 
 def dynamic_slices() -> Scope:

@@ -10,9 +10,9 @@ import tensorflow as tf
 from replicate.cluster import arithmetic, settings
 from replicate.cluster.connection import Connection, first_to_differ
 from replicate.cluster.settings import Setting
-from replicate.frontend.dry_run import dry_run
+from replicate.driver.engine import Engine
 from replicate.parameters import layer_traits
-from replicate.runtime.engine import Engine
+from replicate.steps.dry_run import dry_run
 from replicate.tracing import ops, user_code
 from replicate.tracing.tensors import Nest
 from replicate.util.notices import warn

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from replicate.cluster.connection import Connection
 from replicate.cluster.process_group import ClusterGroup
-from replicate.frontend.steps import is_stock_method
-from replicate.runtime.engine import Engine
-from replicate.runtime.local_rows import LocalRows
+from replicate.driver.engine import Engine
+from replicate.feeding.local_rows import LocalRows
+from replicate.steps.keras_steps import is_stock_method
 from replicate.tracing.tensors import leading_size, map_tensors, tensors_in
 
 _DIFFERENT = (

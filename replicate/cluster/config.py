@@ -5,7 +5,7 @@ import functools
 import json
 import re
 
-from replicate.frontend import file_claims
+from replicate.saving import file_claims
 from replicate.util import limits
 from replicate.util.notices import warn
 

@@ -19,7 +19,7 @@ from replicate.cluster.model import ClusterModel
 from replicate.cluster.process_group import ClusterGroup
 from replicate.cluster.rendezvous import Rendezvous
 from replicate.cluster.saves import Saves
-from replicate.frontend import file_claims
+from replicate.saving import file_claims
 from replicate.util import devices, limits
 from replicate.util.notices import warn
 
@@ -120,7 +120,7 @@ def _find(slurm: bool) -> config.Config | None:
 
 def _versions() -> dict[str, str]:
     """Describe what must be the same on all. Two checkouts may have one version number."""
-    source = sorted(Path(model.__file__).parent.rglob("*.py"))
+    source = sorted(Path(__file__).parents[1].rglob("*.py"))
     checksum = hashlib.sha256(b"".join(map(Path.read_bytes, source))).hexdigest()[:8]
     vendor, version = mpi.load().get_vendor()
     return {

@@ -15,12 +15,12 @@ from keras import callbacks
 from replicate._compat import keras_loops, keras_saving
 from replicate.cluster import agreement, batches, settings, state
 from replicate.cluster.process_group import ClusterGroup
-from replicate.frontend import loops, routing
+from replicate.driver.options import Options
+from replicate.emit.process_group import ProcessGroup
 from replicate.model import ParallelModel
 from replicate.parameters.optimizer_state import optimizers_of
-from replicate.runtime.options import Options
-from replicate.runtime.process_group import ProcessGroup
-from replicate.util.overrides import overridden
+from replicate.steps import loops, routing
+from replicate.util.changes import overridden
 
 _CHIEF_ONLY = (
     callbacks.BackupAndRestore,

@@ -12,8 +12,8 @@ from replicate.cluster import agreement, state
 from replicate.cluster.connection import Connection
 from replicate.cluster.saves import Saves
 from replicate.cluster.settings import of_mapping
+from replicate.emit.process_group import ProcessGroup
 from replicate.parameters import layer_traits
-from replicate.runtime.process_group import ProcessGroup
 
 _DEVICE = "CPU:0"
 

@@ -16,7 +16,7 @@ import cloudpickle
 import keras
 
 from replicate._compat import keras_graphs
-from replicate.util.overrides import overridden
+from replicate.util.changes import overridden
 
 
 @dataclasses.dataclass

@@ -13,18 +13,18 @@ from replicate.diagnostics.few_steps import FewSteps
 from replicate.diagnostics.observations import GRADIENTS, Observation, epsilon
 from replicate.diagnostics.one_step import BackwardPass, ForwardPass
 from replicate.diagnostics.sides import OnReplicas, Side
-from replicate.frontend import routing, scratch_traces, step_state
-from replicate.frontend.dry_run import dry_run
-from replicate.frontend.step_state import Resource, SavedState
-from replicate.frontend.steps import is_stock_method
+from replicate.driver.options import Request
 from replicate.model import ParallelModel
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_in, optimizers_of
-from replicate.runtime.options import Request
-from replicate.tracing import trace
+from replicate.steps import routing, step_state
+from replicate.steps.dry_run import dry_run
+from replicate.steps.keras_steps import is_stock_method
+from replicate.steps.step_state import Resource, SavedState
+from replicate.tracing import scratch_traces, trace
 from replicate.tracing.tensors import Nest
+from replicate.util.changes import overridden
 from replicate.util.notices import logger
-from replicate.util.overrides import overridden
 
 _NUDGES = 3  # One device runs so many times more, to show its own rounding.
 _LARGEST_SCALED = 2**12  # A slice's gradient may be larger than the sum, and must fit float16 too.

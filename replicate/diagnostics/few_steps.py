@@ -11,10 +11,10 @@ import tensorflow as tf
 from replicate._compat import keras_variables
 from replicate.diagnostics.observations import CHANGES, Observation
 from replicate.diagnostics.sides import Side
-from replicate.frontend import short_batches
-from replicate.frontend.steps import is_stock_method
+from replicate.feeding import lookahead
 from replicate.parameters import layer_traits
-from replicate.runtime import lookahead
+from replicate.steps import short_batches
+from replicate.steps.keras_steps import is_stock_method
 from replicate.tracing.tensors import Nest, leading_size, tensors_in
 
 _BATCHES = 4

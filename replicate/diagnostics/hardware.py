@@ -18,10 +18,10 @@ import numpy as np
 import tensorflow as tf
 
 from replicate._compat import tf_devices, tf_functions, tf_transfers
-from replicate.frontend.trials import quickest
-from replicate.runtime import links, streams
-from replicate.runtime.process_group import ProcessGroup
-from replicate.runtime.update import OptimizerApply
+from replicate.emit import links, streams
+from replicate.emit.process_group import ProcessGroup
+from replicate.tuning.trials import quickest
+from replicate.update.apply import OptimizerApply
 from replicate.util import devices, units
 
 HOST = "CPU:0"

@@ -3,8 +3,9 @@
 from typing import Any
 
 from replicate.diagnostics.arguments import check_parallel, one_batch
-from replicate.frontend import paper, step_state
+from replicate.estimates import paper
 from replicate.model import ParallelModel
+from replicate.steps import step_state
 
 
 def estimate_memory(parallel: ParallelModel, x: Any, y: Any = None) -> dict[str, int]:

@@ -11,10 +11,9 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_graphs, tf_graphs, tf_profiles
 from replicate.diagnostics.observations import GRADIENTS, LAYER_OUTPUTS, Observation, dense
 from replicate.diagnostics.sides import Side
-from replicate.frontend import scratch_traces
-from replicate.lowering.wide_terms import Gradient
-from replicate.tracing.tensors import Nest
-from replicate.util.overrides import current, overridden
+from replicate.tracing import scratch_traces
+from replicate.tracing.tensors import Gradient, Nest
+from replicate.util.changes import current, overridden
 
 
 class ForwardPass:

@@ -13,15 +13,19 @@ import tensorflow as tf
 from replicate._compat import keras_graphs, keras_loops, keras_variables, tf_datasets, tf_devices
 from replicate.diagnostics.arguments import check_parallel
 from replicate.diagnostics.profile_report import Profile, Timings, report
-from replicate.frontend import borrowed_batches, out_of_memory, scratch_traces, step_state, trials
+from replicate.driver.engine import Engine
+from replicate.emit.errors import is_for_want_of_memory
+from replicate.emit.process_group import ProcessGroup
+from replicate.estimates import out_of_memory
+from replicate.feeding import borrowed_batches
 from replicate.model import ParallelModel
 from replicate.parameters import layer_traits, xla_support
 from replicate.parameters.owners import bytes_of
 from replicate.plan.omissions import Omit
-from replicate.runtime.engine import Engine
-from replicate.runtime.errors import is_for_want_of_memory
-from replicate.runtime.process_group import ProcessGroup
+from replicate.steps import step_state
+from replicate.tracing import scratch_traces
 from replicate.tracing.tensors import Nest, leading_size, tensors_in
+from replicate.tuning import trials
 from replicate.util import limits
 from replicate.util.notices import logger, summary_of
 

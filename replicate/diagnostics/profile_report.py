@@ -5,7 +5,7 @@ import dataclasses
 import keras
 
 from replicate._compat import tf_devices
-from replicate.runtime.options import Options
+from replicate.driver.options import Options
 from replicate.util import units
 
 _WORTH_MENDING = 0.15  # of the step

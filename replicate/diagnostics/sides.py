@@ -9,17 +9,17 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import tf_graphs
-from replicate.frontend import own_draws, routing, scratch_traces, step_state
-from replicate.frontend.step_function import StepFunction
-from replicate.frontend.steps import Steps
+from replicate.driver import calls
+from replicate.driver.options import Request
+from replicate.driver.tape import recorded_outputs
 from replicate.model import ParallelModel
-from replicate.runtime import calls
-from replicate.runtime.options import Request
-from replicate.runtime.tape import recorded_outputs
-from replicate.tracing import trace
+from replicate.steps import own_draws, routing, step_state
+from replicate.steps.keras_steps import Steps
+from replicate.steps.step_function import StepFunction
+from replicate.tracing import scratch_traces, trace
 from replicate.tracing.draws import Numbers
 from replicate.tracing.tensors import Nest
-from replicate.util.overrides import Scope, current, overridden
+from replicate.util.changes import Scope, current, overridden
 
 
 class Side:

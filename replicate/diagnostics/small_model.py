@@ -15,13 +15,13 @@ import tensorflow as tf
 from keras import layers
 
 from replicate.diagnostics import hardware
+from replicate.driver.options import Options
+from replicate.emit.process_group import ProcessGroup
 from replicate.ir.layout import Layout
 from replicate.model import ParallelModel
 from replicate.parameters import deferred
-from replicate.runtime.options import Options
-from replicate.runtime.process_group import ProcessGroup
 from replicate.util import units
-from replicate.util.overrides import Scope
+from replicate.util.changes import Scope
 
 PLACES = {"weights on the CPU": "CPU:0", "weights spread": "spread"}
 _TOLERANCE = 1e-3

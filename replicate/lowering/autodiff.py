@@ -14,10 +14,10 @@ from replicate.ir.graph import Group, Move, Site, Step, Subgraph, Transfer, Valu
 from replicate.ir.placements import Shard
 from replicate.lowering.partitioner import gathered
 from replicate.lowering.program import Program
-from replicate.lowering.wide_terms import Gradient, WideTerms, cast
+from replicate.lowering.wide_terms import WideTerms, cast
 from replicate.sharding.strategies import WHOLE, on_slices
 from replicate.tracing import ops
-from replicate.tracing.tensors import tensors_in
+from replicate.tracing.tensors import Gradient, tensors_in
 
 _MOST_TILED = 7  # axes
 _REARRANGE = frozenset({"Cast", "ExpandDims", "Identity", "Reshape", "Transpose"})

@@ -7,9 +7,10 @@ a difference in a gradient that is nearly zero, so all take the chief's.
 import tensorflow as tf
 
 from replicate.ir.graph import Move, Way
-from replicate.lowering.autodiff import Gradient, Terms
+from replicate.lowering.autodiff import Terms
 from replicate.lowering.program import Program
 from replicate.tracing import ops
+from replicate.tracing.tensors import Gradient
 
 # None of these adds up in an order of its own choosing.
 _REPEATABLE = ops.ELEMENTWISE | {"AddN", "Fill", "Pack", "Sign", "Tile", "Unpack", "ZerosLike"}

@@ -14,12 +14,12 @@ from replicate.ir.graph import Site, Subgraph
 from replicate.lowering.program import Program
 from replicate.lowering.work import Work
 from replicate.tracing import ops
+from replicate.tracing.tensors import Gradient
 
 # A larger product stays in float16, on tensor cores, and so does its term on the link.
 _MOST_ELEMENTS = 2**16  # of the weight
 _MOST_MULTIPLY_ADDS = 2**22  # for one sample
 
-Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Gradients: TypeAlias = list[Gradient | None]
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 from replicate._compat import keras_graphs, keras_saving, keras_training
-from replicate.util.overrides import without_overrides
+from replicate.util.changes import without_overrides
 
 # Their work is a table look-up, or needs ops that have no GPU kernel.
 _HOST_LAYERS = (

@@ -9,7 +9,7 @@ from replicate.ir.parameters import Block
 from replicate.parameters.wide_layers import Cut
 from replicate.tracing.tensors import Nest
 from replicate.tracing.variables import Variables
-from replicate.util.overrides import Scope, overridden
+from replicate.util.changes import Scope, overridden
 
 
 class Blocks:

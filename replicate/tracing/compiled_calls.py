@@ -17,7 +17,7 @@ from replicate.parameters import layer_traits
 from replicate.tracing import ops
 from replicate.tracing.replay import copied, replay
 from replicate.tracing.variables import Variables
-from replicate.util.overrides import Scope
+from replicate.util.changes import Scope
 
 Computation = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor | None]]
 

@@ -21,7 +21,7 @@ from replicate.tracing.blocks import Blocks
 from replicate.tracing.static_shapes import new_length
 from replicate.tracing.tensors import Nest, map_tensors, pack, tensors_in, unpack
 from replicate.tracing.variables import Variables
-from replicate.util.overrides import current, overridden
+from replicate.util.changes import current, overridden
 
 Use = tuple[int, int]  # an operation's id, and how many calls of it came before
 

@@ -13,6 +13,7 @@ _SMALL = 2**16  # bytes
 
 # Whatever Keras lets a model take or return: tensors of any kind, in any containers.
 Nest: TypeAlias = Any
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 class Carried(NamedTuple):

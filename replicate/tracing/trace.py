@@ -22,8 +22,8 @@ from replicate.tracing.static_shapes import shape_of
 from replicate.tracing.tensors import Nest, filled, map_tensors, pack, tensors_in
 from replicate.tracing.user_code import UserCode
 from replicate.tracing.variables import Variables
+from replicate.util.changes import Scope, holding
 from replicate.util.notices import summary_of
-from replicate.util.overrides import Scope, holding
 
 _ROOT = "call"  # A layer's name may begin with "_", which an outermost name scope may not.
 

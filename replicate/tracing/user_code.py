@@ -22,7 +22,7 @@ from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_in, optimizers_of
 from replicate.tracing import bytecode
 from replicate.tracing.leftovers import Leftovers
-from replicate.util.overrides import without_overrides
+from replicate.util.changes import without_overrides
 
 # Keras reads or calls these, so the user's code need not mention them.
 _ENTRIES = frozenset(

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from replicate.util.overrides import holding
+from replicate.util.changes import holding
 
 PATIENCE = 2.0  # seconds
 

@@ -13,13 +13,13 @@ import replicate
 from replicate._compat import tf_profiles
 from replicate.diagnostics import check
 from replicate.diagnostics.profile_report import Timings, report
+from replicate.driver.options import Options
 from replicate.ir.layout import Layout
 from replicate.plan.omissions import Omit
-from replicate.runtime.options import Options
 from tests import fakegpu
-from tests.frontend.test_resume import with_unlisted_state
 from tests.parts import floats, stack
 from tests.rig import DEVICES, assert_close, needs_emulation, needs_gpus, parallelize, seeded, slow
+from tests.saving.test_resume import with_unlisted_state
 
 X, Y = floats(64), floats(1)
 

@@ -8,7 +8,8 @@ import tensorflow as tf
 from keras import layers
 
 import replicate
-from replicate.runtime import batch_run, prefetch, weight_cache
+from replicate.driver import batch_run
+from replicate.feeding import prefetch, weight_cache
 from tests.models import CASES
 from tests.parts import SEQUENCES, X, Y, around, floats, ints, mlp, stack
 from tests.rig import DEVICES, assert_close, needs_gpus, parallelize, seeded, slow

@@ -11,7 +11,7 @@ from keras import layers
 import replicate
 from benchmarks.busy import Busy
 from benchmarks.profile import profile
-from replicate.frontend import paper
+from replicate.estimates import paper
 from replicate.ir.graph import Subgraph
 from tests import parts
 from tests.models import Case

@@ -12,7 +12,6 @@ from keras import layers, optimizers
 import replicate
 from replicate._compat import tf_profiles
 from tests import fakegpu, parts
-from tests.frontend.test_training import OPTIMIZERS, OPTIONS
 from tests.parts import stack
 from tests.rig import (
     DEVICES,
@@ -27,6 +26,7 @@ from tests.rig import (
     reference,
     slow,
 )
+from tests.steps.test_training import OPTIMIZERS, OPTIONS
 
 DEPTH, WIDTH = 8, 128
 SIZE = 4 * DEPTH * WIDTH**2

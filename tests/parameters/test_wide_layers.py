@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from replicate._compat import tf_devices
-from replicate.frontend import paper
+from replicate.estimates import paper
 from replicate.parameters import wide_layers
 from tests.parts import floats, ints, stack
 from tests.rig import (

@@ -14,9 +14,9 @@ from keras import layers, ops
 
 from replicate.lowering import program
 from replicate.tracing import variables
+from tests.driver.test_derivatives import MODES, ROWS, net
 from tests.parts import X, Y
 from tests.rig import assert_acts_alike, assert_close, our_warnings, parallelize, slow
-from tests.runtime.test_derivatives import MODES, ROWS, net
 from tests.sharding.test_rows import Own
 
 AS_WRITTEN = "The Python code of"

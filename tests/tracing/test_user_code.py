@@ -14,9 +14,9 @@ import tensorflow as tf
 from keras import layers, ops
 
 from replicate.tracing.user_code import UserCode
+from tests.driver.test_derivatives import ROWS, net
 from tests.parts import X, Y
 from tests.rig import assert_acts_alike, parallelize
-from tests.runtime.test_derivatives import ROWS, net
 from tests.sharding.test_rows import Own
 
 LOG, TABLE, NUMBERS = [], {"scale": 2.0}, np.zeros(3)

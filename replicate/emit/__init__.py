@@ -1,0 +1,1 @@
+"""Turn a plan into TensorFlow ops that keep its order. Under `fit` that is done once."""

@@ -1,0 +1,208 @@
+"""Plan one of the template's steps on paper, under any options. Nothing runs, and nothing moves."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from replicate._compat import keras_calls, keras_graphs, tf_devices, tf_graphs
+from replicate.driver import calls
+from replicate.driver.batch_run import Lowered
+from replicate.driver.engine import Engine
+from replicate.driver.options import Captured, Options, Request
+from replicate.estimates import layer_calls
+from replicate.estimates.estimate import Estimate
+from replicate.feeding.local_rows import LocalRows
+from replicate.parameters import layer_traits
+from replicate.parameters.optimizer_state import slot_bytes
+from replicate.tracing import scoring, trace, user_code
+from replicate.tracing.tensors import Nest, tensors_in
+from replicate.update import apply
+from replicate.util.notices import logger
+
+DEFAULT_ROWS = 32  # This is Keras's batch size, and stands for any open length too.
+_USABLE = 0.9  # of a GPU's memory, as its allocator leaves gaps
+_SPECS = tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec
+
+
+class CannotEstimate(ValueError):
+    """The step cannot be planned without running it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """This is a kind of step, with a batch or its specs."""
+
+    name: str
+    data: Nest
+    jit_compile: bool | str = False
+    planners: dict[tuple[Hashable, ...], Captured] = dataclasses.field(default_factory=dict)
+    uncompiled: bool = False
+
+    def with_rows(self, rows: int) -> "Workload":
+        before = self.rows
+
+        def resized(spec: Nest) -> Nest:
+            if not isinstance(spec, tf.TensorSpec) or spec.shape[:1].as_list() != [before]:
+                return spec
+            return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype)
+
+        return dataclasses.replace(self, data=tf.nest.map_structure(resized, specs_of(self.data)))
+
+    @property
+    def _shapes(self) -> list[tf.TensorShape]:
+        specs = tf.nest.flatten(specs_of(self.data))
+        return [spec.shape for spec in specs if isinstance(spec, _SPECS) and spec.shape.rank]
+
+    @property
+    def rows(self) -> int | None:
+        return next((shape[0] for shape in self._shapes), None)
+
+    @property
+    def has_open_length(self) -> bool:
+        return any(None in shape[1:] for shape in self._shapes)
+
+
+def specs_of(data: Nest) -> Nest:
+    """Return the specs of a batch. Keras passes an input that is absent as an empty Optional."""
+    if isinstance(data, tuple) and data and isinstance(data[0], LocalRows):
+        data = data[0].specs(), *data[1:]
+
+    def spec(leaf: Nest) -> Nest:
+        if isinstance(leaf, np.ndarray):
+            return tf.TensorSpec(
+                leaf.shape, keras.config.floatx() if leaf.dtype == float else leaf.dtype
+            )
+        own = tf.type_spec_from_value(leaf) if tf.is_tensor(leaf) else leaf
+        return None if isinstance(own, tf.TypeSpec) and not isinstance(own, _SPECS) else own
+
+    return tf.nest.map_structure(spec, data)
+
+
+def declared(engine: Engine, jit_compile: bool | str = False) -> Workload | None:
+    """Return a training step on the inputs that the template declares, if it declares any."""
+    graph = keras_graphs.functional_of(engine.template)
+    if graph is None or any(t.sparse or t.ragged for t in graph.inputs):
+        return None
+    x = tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), graph.input)
+    return Workload("train_step", (x,), jit_compile)
+
+
+def estimate(
+    engine: Engine, work: Workload, options: Options | None = None, may_add_effects: bool = False
+) -> Estimate:
+    """Plan the step. With no targets, the sum of the outputs takes the place of the loss.
+
+    Python code that has side effects is traced for it only with `may_add_effects`.
+    """
+    template, engine = engine.template, engine.on_paper(options or engine.options)
+    trained = template.trainable_weights if work.name == "train_step" else []
+    changing = set(map(id, trained))
+    request = Request(
+        work.jit_compile,
+        work.planners,
+        differentiated=work.name == "train_step",
+        is_fixed=lambda variable: id(variable) not in changing,
+        uncompiled=work.uncompiled,
+        may_add_effects=may_add_effects,
+    )
+    try:
+        with tf_graphs.new_graph("paper").as_default(), tf.device(engine.layout.host):
+            lowered = _lowered(engine, work, request)
+            if not isinstance(lowered.slices.rows, int):
+                raise trace.Untraceable("the size of its batch is not known", None)
+            compiles = apply.is_worth_compiling(work.jit_compile, trained)
+            return Estimate(engine, lowered, trained, slot_bytes(template), compiles)
+    except calls.MustRunAsWritten as reason:
+        raise CannotEstimate(
+            f"A step of '{template.name}' cannot be planned without running it: its Python code "
+            f"{reason or 'has side effects'}."
+        ) from reason
+    except (trace.Untraceable, trace.Unspreadable, calls.OtherDevices, LookupError) as error:
+        # A `LookupError` tells of an op that has no gradient.
+        raise CannotEstimate(
+            f"A step of '{template.name}' cannot be planned without running it: "
+            f"{error or 'it holds a parallel model that has other devices'}"
+        ) from error
+
+
+def estimate_if_possible(
+    engine: Engine, work: Workload | None, options: Options | None = None
+) -> Estimate | None:
+    try:
+        return estimate(engine, work, options) if work else None
+    except CannotEstimate:
+        logger.info("There is no estimate for '%s'.", engine.template.name, exc_info=True)
+        return None
+
+
+def fits(found: Estimate) -> bool:
+    limits = tf_devices.memory_limits()
+    return all(size <= _USABLE * limits[on] for on, size in found.peaks.items() if on in limits)
+
+
+def _lowered(engine: Engine, work: Workload, request: Request) -> Lowered:
+    template, rows = engine.template, engine.options.batch_size or DEFAULT_ROWS
+    data = tf.nest.map_structure(lambda spec: _placeholder(spec, rows), specs_of(work.data))
+    x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+    if not layer_traits.has_call(template):
+        return _of_layers(engine, work.name, data, request)
+    if template.compiled and y is not None and work.name != "predict_step":
+        loss, arguments, told = scoring.of_batch(template, data, request.differentiated)
+        try:
+            return calls.lower(engine, loss, arguments, request, template, told, penalties=False)
+        except (trace.Untraceable, trace.Unspreadable):
+            logger.info("The loss of '%s' is left out.", template.name, exc_info=True)
+
+    def outputs(x: Nest) -> Nest:
+        return keras_calls.call_as_keras_does(template, x, request.differentiated)
+
+    try:
+        return _of_sum(engine, outputs, x, request)
+    except trace.Untraceable:  # Its own step may call it on something other than the batch.
+        if getattr(type(template), work.name) is getattr(keras.Model, work.name):
+            raise
+        logger.info("The call of '%s' cannot take the batch.", template.name, exc_info=True)
+        return _of_layers(engine, work.name, data, request)
+
+
+def _of_sum(engine: Engine, outputs: Callable[[Nest], Nest], x: Nest, request: Request) -> Lowered:
+    def total(x: Nest) -> tf.Tensor:
+        terms = tf.nest.flatten(outputs(x)) + engine.template.losses
+        floats = (t for t in terms if isinstance(t, tf.Tensor) and t.dtype.is_floating)
+        return sum((tf.reduce_sum(tf.cast(t, tf.float32)) for t in floats), tf.zeros(()))
+
+    # The real step has another loss, so it must not take this trace for its own.
+    request = dataclasses.replace(request, planners={})
+    return calls.lower(engine, total, (x,), request, engine.template, penalties=False)
+
+
+def _of_layers(engine: Engine, step: str, data: Nest, request: Request) -> Lowered:
+    """Lower the calls of layers that the model's own step makes, as if they were one call."""
+    template = engine.template
+    if (effect := user_code.of_training(template).effect) and not request.may_add_effects:
+        raise calls.MustRunAsWritten(effect)
+    data = data[0] if isinstance(data, tuple) and len(data) == 1 else data
+    made = layer_calls.made_by(template, step, data, engine.layout.host)
+    if not made:
+        raise trace.Untraceable(f"its `{step}` calls none of its layers", None)
+    rows = tensors_in(data)[0].shape[0]
+    given = [[_placeholder(spec, rows) for spec in call.specs] for call in made]
+
+    def outputs(given: list[list[tf.Tensor]]) -> Nest:
+        return [call.again(own) for call, own in zip(made, given, strict=True)]
+
+    return _of_sum(engine, outputs, given, request)
+
+
+def _placeholder(spec: Nest, rows: int) -> Nest:
+    if isinstance(spec, tf.TensorSpec) and spec.shape.rank:
+        lengths = [spec.shape[0] or rows, *(n or DEFAULT_ROWS for n in spec.shape[1:])]
+        return tf.compat.v1.placeholder(spec.dtype, lengths)
+    if not isinstance(spec, _SPECS):
+        return spec
+    return tf.nest.map_structure(
+        lambda part: tf.compat.v1.placeholder(part.dtype, part.shape), spec, expand_composites=True
+    )

@@ -1,0 +1,1 @@
+"""Have weights and batches on the GPUs before a step needs them."""

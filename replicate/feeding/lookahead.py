@@ -1,0 +1,144 @@
+"""Let a step see the next batch, while Keras's loop takes its batches as it always does."""
+
+import concurrent.futures
+import contextvars
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from replicate._compat import tf_datasets
+from replicate.tracing import ops
+from replicate.tracing.tensors import Nest
+from replicate.util.changes import Scope, holding
+
+# The next batch may be waiting for a callback of this step, so a step does not wait long for it.
+_PATIENCE = 0.01  # seconds
+
+
+@dataclasses.dataclass
+class _Loop:
+    model: keras.Model
+    steps: int | None  # in an epoch, if the user has said
+    batches: "Batches | None" = None  # the iterator that was read last
+
+
+_loop: contextvars.ContextVar[_Loop | None] = contextvars.ContextVar("loop", default=None)
+
+
+def in_loop(model: keras.Model, steps: int | None) -> Scope:
+    """Let the steps of the `fit`, `evaluate` or `predict` inside look ahead."""
+    return holding(_loop, _Loop(model, steps))
+
+
+def strategy_of(model: keras.Model, strategy: tf.distribute.Strategy) -> Any:
+    """Return a strategy whose datasets can be peeked into.
+
+    Keras hands each dataset to the model's strategy, and iterates over what comes back.
+    """
+    loop = _loop.get()
+    return _Strategy(strategy) if loop and loop.model is model else strategy
+
+
+def after(batch: Nest) -> Nest:
+    """Return the batch that follows this one in its epoch, or None if there is none yet."""
+    loop = _loop.get()
+    if not loop or not loop.batches or loop.batches.last is not batch:
+        return None
+    return None if loop.steps and not loop.batches.taken % loop.steps else loop.batches.peek()
+
+
+class Batches:
+    """This is an iterator that can be peeked into. An error in the data is raised in its turn."""
+
+    def __init__(self, iterator: Iterator[Nest], element_spec: Nest) -> None:
+        self._iterator, self.element_spec = iterator, element_spec
+        self._next: concurrent.futures.Future[Nest] | None = None
+        self.last: Nest = None
+        self.taken = 0
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Nest:
+        peeked, self._next = self._next, None
+        self.last = peeked.result() if peeked else next(self._iterator)
+        self.taken += 1
+        if loop := _loop.get():
+            loop.batches = self
+        return self.last
+
+    def peek(self) -> Nest:
+        if self._next is None:
+            self._next = concurrent.futures.Future()
+            # An executor's thread would keep Python from exiting while a generator is blocked.
+            threading.Thread(target=self._read, args=[self._next], daemon=True).start()
+        done, _ = concurrent.futures.wait([self._next], _PATIENCE)
+        return self._next.result() if done and not self._next.exception() else None
+
+    def _read(self, into: "concurrent.futures.Future[Nest]") -> None:
+        try:
+            into.set_result(next(self._iterator))
+        except Exception as error:
+            into.set_exception(error)
+
+
+class Watched:
+    """This is an iterator that shows each batch to `see`, as a step takes it."""
+
+    def __init__(
+        self, iterator: Iterator[Nest], element_spec: Nest, see: Callable[[Nest], None]
+    ) -> None:
+        self._iterator, self.element_spec, self._see = iterator, element_spec, see
+
+    def __iter__(self) -> "Watched":
+        return self
+
+    def __next__(self) -> Nest:
+        self._see(batch := next(self._iterator))
+        return batch
+
+
+class Taken(list[Nest]):
+    """These are the batches of one step, taken out of Keras's iterator ahead of it."""
+
+    def __init__(self, data: Iterable[Nest], count: int) -> None:
+        super().__init__(itertools.islice(data, count))
+        self.element_spec = getattr(data, "element_spec", None)
+        if not self:
+            raise StopIteration
+
+
+class _Wrapper:
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
+class _Dataset(_Wrapper):
+    def __iter__(self) -> Batches:
+        return Batches(iter(self._inner), self._inner.element_spec)
+
+
+class _Strategy(_Wrapper):
+    def experimental_distribute_dataset(self, dataset: tf.data.Dataset, *args: Any) -> Any:
+        dataset = self._inner.experimental_distribute_dataset(dataset, *args)
+        return _Dataset(dataset) if _may_be_read_early(dataset) else dataset
+
+
+def _may_be_read_early(dataset: tf.data.Dataset) -> bool:
+    """Tell whether the dataset is prefetched anyway, or reads nothing a callback could change."""
+    if tf_datasets.is_prefetched(dataset):
+        return True
+    inner = ops.within(
+        op for graph in tf_datasets.graphs_of(dataset) for op in graph.get_operations()
+    )
+    if any(op.type in ops.PYTHON or any(t.dtype == tf.resource for t in op.inputs) for op in inner):
+        return False
+    return all(map(_may_be_read_early, tf_datasets.inputs_of(dataset)))

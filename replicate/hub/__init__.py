@@ -1,0 +1,1 @@
+"""Spread KerasHub's `generate`, whose loop stops on the whole batch."""

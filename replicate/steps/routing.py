@@ -1,0 +1,301 @@
+"""Send calls of the template, and of the layers that it owns, to the devices.
+
+Routing belongs to the thread that asked for it.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from replicate._compat import (
+    keras_calls,
+    keras_graphs,
+    keras_saving,
+    tf_datasets,
+    tf_graphs,
+    tf_tapes,
+)
+from replicate.driver import calls
+from replicate.driver.engine import Engine
+from replicate.driver.options import Request
+from replicate.driver.tape import recorded_outputs
+from replicate.estimates import out_of_memory, paper
+from replicate.parameters import layer_traits
+from replicate.steps import own_draws
+from replicate.tracing import trace
+from replicate.tracing.draws import Numbers
+from replicate.tracing.tensors import Nest
+from replicate.update.device_functions import Between
+from replicate.util.changes import Scope, current, holding, overridden
+from replicate.util.notices import ON_ONE_DEVICE, logger
+
+_suspended = contextvars.ContextVar("suspended", default=False)
+_uncompiled = contextvars.ContextVar("uncompiled", default=False)
+
+
+def uncompiled() -> Scope:
+    """Tell the code inside not to use XLA for any function that it makes to call the model."""
+    return holding(_uncompiled, True)
+
+
+def is_uncompiled() -> bool:
+    return _uncompiled.get()
+
+
+def suspended() -> Scope:
+    """Switch off the routing that is open, as for a callback."""
+    return holding(_suspended, True)
+
+
+def stays_plain() -> bool:
+    """Tell whether a call must stay plain.
+
+    It must if an enclosing model has divided the batch already, or if the graph is being exported.
+    """
+    return trace.is_inside() or keras_saving.is_exporting()
+
+
+def call(engine: Engine, /, *args: Nest, **kwargs: Nest) -> Nest:
+    calls.claim_own_devices(engine)
+
+    def work() -> paper.Workload:
+        return paper.Workload("train_step" if tf_tapes.is_recording() else "predict_step", args[:1])
+
+    with out_of_memory.explained(engine, work), of_template(engine, Request()):
+        return engine.template(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def of_template(engine: Engine, request: Request) -> Iterator[None]:
+    """Have `template(x)` run on the replicas, and everything else on the host."""
+    with contextlib.ExitStack() as stack:
+        if not stays_plain():
+            stack.enter_context(tf.device(engine.layout.host))
+            stack.enter_context(_routed(engine, request, [engine.template], _call))
+        yield
+
+
+@contextlib.contextmanager
+def of_layers(engine: Engine, request: Request) -> Iterator[None]:
+    """Have the template run on the replicas, and any layer in it that has weights too."""
+    spread = list(filter(_is_worth_spreading, layer_traits.own_layers(engine.template)))
+    with _routed(engine, request, [] if stays_plain() else spread, _call_outside_datasets):
+        yield
+
+
+def _is_worth_spreading(layer: keras.Layer) -> bool:
+    """Tell whether the layer has weights. One that is not built may turn out to have some."""
+    is_built = all(each.built for each in keras_graphs.layers_in(layer))
+    return isinstance(layer, keras.Model) or not is_built or bool(layer.weights)
+
+
+@contextlib.contextmanager
+def of_own_code(
+    engine: Engine, request: Request, name: str, cause: str | None = None
+) -> Iterator[None]:
+    """Route calls as `of_layers` does, and run the code between them on the first device.
+
+    `cause` says what a call's Python code does, if that is why it runs so.
+    """
+    if stays_plain() or tf_datasets.is_in_dataset():
+        yield
+        return
+    device = engine.layout.devices[0]
+    between = Between(engine.layout.host, device)
+    with contextlib.ExitStack() as stack:
+        request = dataclasses.replace(request, results_on=device, is_in_own_code=True)
+        stack.enter_context(of_layers(engine, request))
+        stack.enter_context(uncompiled())
+        stack.enter_context(tf.device(device if tf.executing_eagerly() else None))
+        if tf.executing_eagerly():
+            stack.enter_context(tf_graphs.rewriting_ops(between.note))
+        else:
+            stack.enter_context(tf.compat.v1.get_default_graph().device(between))
+            numbers = Numbers.of(engine.template, request.jit_compile)
+            stack.enter_context(own_draws.rewritten(numbers))
+        yield
+    if cause is not None:
+        return _note_running_as_written(engine, name, cause, is_heavy=bool(between.heavy))
+    # After one of these notices, the products that were seen are those of the model itself.
+    is_explained = engine.notices.has_given(ON_ONE_DEVICE)
+    if between.heavy and len(engine.slices(0).sizes) > 1 and not is_explained:
+        engine.notices.give(
+            f"The `{name}` of '{engine.template.name}' has a {between.heavy} op outside the layers "
+            f"that it owns, which runs once, on {device}. The result is one device's. To spread "
+            "it, move it into a layer or a model that is an attribute of this one.",
+            about=name,
+        )
+
+
+def _note_running_as_written(engine: Engine, name: str, cause: str, is_heavy: bool) -> None:
+    if cause and len(engine.slices(0).sizes) > 1:
+        (engine.notices.give if is_heavy else engine.notices.warn)(
+            f"The Python code of '{name}' {cause}, so it runs as it is written, on "
+            f"{engine.layout.devices[0]}, and the layers that it calls are spread one by one. The "
+            "result is one device's. To make it quicker, keep side effects out of `call`.",
+            about=f"{ON_ONE_DEVICE}: {cause}",  # The models around a layer have its cause too.
+        )
+
+
+@contextlib.contextmanager
+def _routed(
+    engine: Engine, request: Request, layers: list[keras.Layer], by: Callable[..., Nest]
+) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(holding(_suspended, False))
+        for layer in layers:
+            name = keras_calls.call_method_of(layer)
+            spread = functools.partial(by, engine, request, layer, current(layer, name))
+            stack.enter_context(overridden(layer, **{name: spread}))
+            if not layer.built:
+                build = functools.partial(_build, engine.layout.host, current(layer, "build"))
+                stack.enter_context(overridden(layer, build=build))
+        yield
+
+
+def _build(host: str, build: Callable[..., None], /, *args: Nest, **kwargs: Nest) -> None:
+    # Inside a trace, variables get no value until it ends.
+    with tf.init_scope(), tf.device(host), suspended():
+        build(*args, **kwargs)
+
+
+@tf.autograph.experimental.do_not_convert
+def _call(
+    engine: Engine,
+    request: Request,
+    layer: keras.Layer,
+    plain: Callable[..., Nest],
+    /,
+    *args: Nest,
+    **kwargs: Nest,
+) -> Nest:
+    if keras_calls.in_symbolic_scope() or _suspended.get() or stays_plain():
+        return plain(*args, **kwargs)
+    request.called.add(layer.name)
+    if tf_tapes.is_vectorizing():
+        engine.notices.give(
+            f"'{layer.name}' is called under `pfor`, as by `vectorized_map`, which keeps no op's "
+            "device, so it runs on one. The result is one device's. To spread it, call it on the "
+            "whole batch.",
+            about=ON_ONE_DEVICE,
+        )
+        with trace.inside():
+            return plain(*args, **kwargs)
+    try:
+        with engine.lock, tf.device(engine.layout.host):
+            arguments = _as_tensors(layer, args, kwargs)
+            spread = _eagerly if tf.executing_eagerly() else _in_graph
+            return spread(engine, request, layer, arguments)
+    except calls.OtherDevices:
+        name, cause = "call", None
+    except calls.MustRunAsWritten as reason:
+        name, cause = layer.name, str(reason)
+    if request.is_in_own_code and cause is not None:
+        _note_running_as_written(engine, name, cause, is_heavy=False)
+        return plain(*args, **kwargs)
+    request = dataclasses.replace(request, planners=None, own_rows_only=False, local_rows=None)
+    with of_own_code(engine, request, name, cause):
+        outputs = plain(*args, **kwargs)
+    engine.place_variables()
+    return outputs
+
+
+def _call_outside_datasets(
+    engine: Engine,
+    request: Request,
+    layer: keras.Layer,
+    plain: Callable[..., Nest],
+    /,
+    *args: Nest,
+    **kwargs: Nest,
+) -> Nest:
+    """Spread the call, unless an input pipeline makes it. That belongs on the host."""
+    if tf_datasets.is_in_dataset() or not _is_worth_spreading(layer):
+        return plain(*args, **kwargs)
+    return _call(engine, request, layer, plain, *args, **kwargs)
+
+
+def _called(layer: keras.Layer, args: Nest, kwargs: Nest) -> Nest:
+    return getattr(layer, keras_calls.call_method_of(layer))(*args, **kwargs)
+
+
+def _spread(engine: Engine, request: Request, layer: keras.Layer, arguments: Nest) -> Nest:
+    try:
+        run = calls.prepare(engine, functools.partial(_called, layer), arguments, request, layer)
+    except trace.Unspreadable as obstacle:
+        engine.notices.give(
+            f"'{layer.name}' runs once, on {engine.layout.devices[0]}, because {obstacle}. The "
+            f"result is one device's. To spread it, {obstacle.way_out}.",
+            about=ON_ONE_DEVICE,
+        )
+    else:
+        return recorded_outputs(run, request.differentiated)
+    return _on_one_device(engine, layer, arguments)
+
+
+def _on_one_device(engine: Engine, layer: keras.Layer, arguments: Nest) -> Nest:
+    with tf.device(engine.layout.devices[0]), trace.inside():
+        return _called(layer, *arguments)
+
+
+def _in_graph(engine: Engine, request: Request, layer: keras.Layer, arguments: Nest) -> Nest:
+    if tf_graphs.is_compiling():
+        raise ValueError(
+            f"'{layer.name}' is called inside a function with `jit_compile=True`. XLA compiles a "
+            "function for one device, so the call could not be spread. Remove `jit_compile=True` "
+            "from that function. Pass it to `compile` instead, which compiles each GPU's part."
+        )
+    try:
+        return _spread(engine, request, layer, arguments)
+    except trace.Untraceable as failure:
+        error = failure.__cause__ or failure
+    raise error  # as Keras's own trace would
+
+
+def _eagerly(engine: Engine, request: Request, layer: keras.Layer, arguments: Nest) -> Nest:
+    mode = id(layer), repr(keras_calls.call_arguments())
+    if mode in engine.untraceable:
+        return _once(engine, layer, arguments, engine.untraceable[mode])
+    learns = tf_tapes.is_recording()
+    request = dataclasses.replace(
+        request, jit_compile=False, is_fixed=lambda variable: not (learns and variable.trainable)
+    )
+    with engine.weight_cache.running(engine.eager_calls[learns]):
+        try:
+            return _spread(engine, request, layer, arguments)
+        except trace.Untraceable as failure:
+            logger.info("The call of '%s' cannot be traced.", layer.name, exc_info=True)
+            inner = failure.layer
+            where = "" if inner in (None, layer) else f"in layer '{inner.name}', "
+            reason = f"{where}{failure}"
+    outputs = _once(engine, layer, arguments, reason)  # a real fault is raised again here
+    engine.untraceable[mode] = reason
+    return outputs
+
+
+def _once(engine: Engine, layer: keras.Layer, arguments: Nest, reason: str) -> Nest:
+    device, outputs = engine.layout.devices[0], _on_one_device(engine, layer, arguments)
+    engine.place_variables()
+    engine.notices.give(
+        f"The `call` of '{layer.name}' cannot be traced, so it runs once, on {device}. The result "
+        "is one device's. To spread it, write it with ops alone: no `.numpy()`, and no "
+        f"Python `if` on a tensor. The cause: {reason}",
+        about=f"{ON_ONE_DEVICE}: {layer.name}",
+    )
+    return outputs
+
+
+def _as_tensors(layer: keras.Layer, args: Nest, kwargs: Nest) -> Nest:
+    graph = keras_graphs.functional_of(layer)
+    if graph is not None and args:
+        flat = keras_graphs.standardize_inputs(graph, args[0])
+        args = keras.tree.pack_sequence_as(graph.input, flat), *args[1:]
+    return keras.tree.map_structure(
+        lambda leaf: tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf, (args, kwargs)
+    )

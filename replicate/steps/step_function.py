@@ -1,0 +1,136 @@
+"""Call one of Keras's step functions from Python."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import tensorflow as tf
+
+from replicate._compat import keras_loops, tf_devices, tf_functions
+from replicate.driver.engine import Engine
+from replicate.estimates import paper
+from replicate.feeding import lookahead
+from replicate.feeding.weight_cache import CacheUser
+from replicate.plan.omissions import Omit
+from replicate.steps import loops, short_batches
+from replicate.steps.keras_steps import Drive, Steps
+from replicate.tracing.tensors import Nest
+from replicate.util.shortcuts import Shortcut
+
+_UNCOMPILED_MEMORY = 4  # Without XLA a step is taken to need at most so many times the memory.
+
+
+class StepFunction:
+    """This wraps a `train_function`, a `test_function` or a `predict_function`.
+
+    The short last batch of an epoch gets a graph of its own, which is neither compiled nor
+    optimised. That would take far longer than the few steps that it could make quicker.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        steps: Steps,
+        name: str,
+        function: Callable[[Any], Any],
+        omit: Omit = Omit.NOTHING,
+    ) -> None:
+        self._engine, self._steps, host = engine, steps, engine.layout.host
+        self.drive = Drive(name, CacheUser(), omit=omit)
+        self._batches_in_a_step = engine.template.steps_per_execution
+        self._placed = loops.step_on(host, function)
+        self._on_batch = loops.on_one_batch(host, function, self._batches_in_a_step > 1)
+        self._takes_one_batch, self._prefetches = steps.takes_one_batch(), steps.can_prefetch()
+        self._is_keras_graph = steps.has_stock_maker(name) and not engine.template.run_eagerly
+        self._short: dict[Hashable, Callable[[Nest], Nest] | None] = {}
+
+    def __call__(self, data: Any) -> Any:
+        peeks = self._batches_in_a_step == 1 and isinstance(data, lookahead.Batches)
+        if not (self._takes_one_batch or peeks):
+            with self._steps.driving(self.drive):
+                if self._is_keras_graph and isinstance(data, lookahead.Batches | lookahead.Taken):
+                    taken = lookahead.Taken(data, self._batches_in_a_step)
+                    return [self._on_batch(batch, taken.element_spec) for batch in taken][-1]
+                return self._placed(data)
+        batch = next(iter(data))
+        if self.drive.name == "train_step" and not self.drive.specs:
+            self._steps.note_training_batch(paper.specs_of(batch))
+        try:
+            return self._run(batch, getattr(data, "element_spec", None))
+        except tf.errors.OpError:  # The error for want of memory needs this batch's size.
+            self.drive.specs = paper.specs_of(batch)
+            raise
+
+    def update_alone(self) -> Callable[[], None] | None:
+        """Return a function that runs the step's update on zeros, if that can be taken apart."""
+        updates = self._steps.traced_updates()
+        if not updates or None in updates:
+            return None
+
+        @tf.function(autograph=False)
+        def alone() -> None:
+            for update in filter(None, updates):
+                update.on_zeros()
+
+        def run() -> None:
+            with tf.device(self._engine.layout.host), tf_functions.without_grappler():
+                alone()
+
+        return run
+
+    def _run(self, batch: Nest, spec: Nest) -> Nest:
+        if short := self._for_short(batch):
+            return short(batch)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._steps.driving(self.drive))
+            if self._prefetches:
+                stack.enter_context(self._steps.prefetching(self.drive.name, batch))
+            return self._on_batch(batch, spec)
+
+    def _for_short(self, batch: Nest) -> Callable[[Nest], Nest] | None:
+        if not self._takes_one_batch or self._engine.process_group.sharded:
+            return None
+        specs = short_batches.open_specs(batch)
+        if specs is None or not self._engine.policy.uses(Shortcut.SHORT_BATCH):
+            return None
+        # A graph has no more micro-batches than its rows can fill.
+        rows = paper.Workload(self.drive.name, batch).rows
+        key = repr(specs), self._engine.for_at_most(rows)
+        if key not in self._short:
+            is_unsuited = not (self._gains_by_a_second_graph() and self._fits_uncompiled(batch))
+            is_unsuited = self._engine.process_group.anywhere("a trial of settings", is_unsuited)
+            self._short[key] = None if is_unsuited else self._unoptimised(specs, rows)
+        return self._short[key]
+
+    def _gains_by_a_second_graph(self) -> bool:
+        """Older versions of Keras trace once, so there a second trace must not be felt."""
+        is_unfelt = bool(self._steps.jit_compile) and self._steps.is_keras_alone(self.drive.name)
+        return keras_loops.TAKES_BATCHES_IN_PYTHON or is_unfelt
+
+    def _fits_uncompiled(self, batch: Nest) -> bool:
+        limits = tf_devices.memory_limits()
+        gpus = limits.keys() & set(self._engine.layout.devices) if self._steps.jit_compile else ()
+        peaks = {gpu: tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in gpus}
+        if self.drive.specs and all(_UNCOMPILED_MEMORY * peaks[gpu] < limits[gpu] for gpu in gpus):
+            return True
+        work = dataclasses.replace(self._steps.workload(self.drive.name, batch), uncompiled=True)
+        found = paper.estimate_if_possible(self._engine, work) if gpus else None
+        return not found or paper.fits(found)
+
+    def _unoptimised(self, specs: Nest, rows: int | None) -> Callable[[Nest], Nest]:
+        """Trace the step with the rows left open, as Keras does for a second size of batch."""
+        steps, drive = self._steps, Drive(self.drive.name, self.drive.user, short_rows=rows)
+        traced = tf.function(lambda data: steps.run(drive.name, data), autograph=False)
+        with (
+            steps.driving(drive),
+            tf_functions.without_grappler(),
+            tf.device(self._engine.layout.host),
+        ):
+            placed = loops.step_on(self._engine.layout.host, traced.get_concrete_function(specs))
+
+        def run(batch: Nest) -> Nest:
+            with steps.driving(drive), tf_functions.without_grappler():
+                return placed(batch)
+
+        return run

@@ -1,0 +1,1 @@
+"""Run an optimizer's update on the weights' owners, in buckets that can be actions of a plan."""
