@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from replicate.plan.cost import NVLINK, PCIE, TWO_T4, Machine
+from benchmarks.machines import NVLINK, PCIE, TWO_T4, Machine
 from tests import fakegpu
 
 WIDTH, LEAST_ROWS = 64, 2

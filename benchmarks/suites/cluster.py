@@ -16,9 +16,9 @@ import tensorflow as tf
 
 import replicate
 from benchmarks import fresh, networks, private_memory, timing
+from benchmarks.machines import NVLINK
 from benchmarks.report import Bench
 from benchmarks.stand_ins import SIZES, dense
-from replicate.plan.cost import NVLINK
 from tests import fakegpu
 
 PLACES = {"CPU": "CPU:0", "Spread": "spread"}

@@ -7,10 +7,10 @@ import keras
 import tensorflow as tf
 
 from benchmarks import fresh, peers, timing
+from benchmarks.machines import NVLINK
 from benchmarks.report import Bench
 from benchmarks.stand_ins import STAND_INS, even
 from benchmarks.suites.race import PLACES
-from replicate.plan.cost import NVLINK
 
 SIZE = "ResNet-50"
 

@@ -11,12 +11,13 @@ import keras
 import tensorflow as tf
 
 from benchmarks import fresh, peers, plots, timing
+from benchmarks.machines import PCIE
 from benchmarks.report import Bench
+from benchmarks.simulation import step_seconds
 from benchmarks.stand_ins import LEAST_ROWS, MACHINES, STAND_INS, StandIn
 from benchmarks.workloads import FULL_SIZE, Workload
 from replicate.estimates import paper
 from replicate.ir.actions import Action
-from replicate.plan.cost import PCIE
 from tests import fakegpu
 
 PLACES = {"CPU": "CPU:0", "Spread": "spread"}
@@ -92,7 +93,7 @@ def predicted(model: Any, machine: Any, matmul: float, rows: int) -> float:
     def seconds(action: Action) -> float:
         return matmul * sum("MatMul" in op.type for op in program.operations(action.work))
 
-    return estimate.seconds(machine, of_subgraph=seconds)
+    return step_seconds(estimate.plan, machine, estimate.size, seconds)
 
 
 def one_step(stand_in: StandIn, model: keras.Model, path: Path) -> None:

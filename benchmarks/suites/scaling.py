@@ -7,7 +7,9 @@ import keras
 import tensorflow as tf
 
 from benchmarks import fresh
+from benchmarks.machines import NVLINK, PCIE, Network
 from benchmarks.report import Bench
+from benchmarks.simulation import step_seconds
 from replicate.driver.engine import Engine
 from replicate.driver.options import Options
 from replicate.emit.process_group import ProcessGroup
@@ -15,7 +17,6 @@ from replicate.estimates import paper
 from replicate.estimates.estimate import Estimate
 from replicate.ir.graph import Subgraph, Way
 from replicate.ir.layout import Layout
-from replicate.plan.cost import NVLINK, PCIE, Network
 
 GPUS, ROWS, ARITHMETIC = 8, 64, 0.1
 # A worker sums on one thread. In the suite `cluster`, that sends 4 MB in about 6.2 ms of CPU time.
@@ -55,8 +56,10 @@ def shares_of_ideal(devices: list[str]) -> list[list[Any]]:
     def share(estimate: Estimate, network: Network) -> str:
         guess, first = estimate.program.seconds, estimate.plan.on(devices[0])
         total = sum(guess(action.work) for action in first if isinstance(action.work, Subgraph))
-        step = estimate.seconds(
+        step = step_seconds(
+            estimate.plan,
             MACHINE._replace(network=network),
+            estimate.size,
             lambda action: guess(action.work) * ARITHMETIC / total,
         )
         before = network.round() + network.seconds(Way.GATHER, LABELS) + PYTHON

@@ -17,13 +17,12 @@ from replicate.estimates import lifetimes
 from replicate.estimates.footprint import ACTIVATIONS, OPTIMIZER, WEIGHTS, Footprint
 from replicate.estimates.lifetimes import Holdings, Purpose
 from replicate.feeding import prefetch
-from replicate.ir.actions import Action, Slot
+from replicate.ir.actions import Slot
 from replicate.ir.graph import Update, Value
 from replicate.ir.layout import is_gpu
 from replicate.ir.parameters import item_size
 from replicate.parameters import layer_traits
 from replicate.parameters.owners import bytes_of
-from replicate.plan import cost, simulation
 from replicate.update.apply import tensors_of
 
 
@@ -136,8 +135,3 @@ class Estimate:
                 for gpu in filter(is_gpu, layout.devices):  # It holds the next batch's rows too.
                     held[gpu][Purpose(ACTIVATIONS)] += size // len(self.slices.sizes)
         return held
-
-    def seconds(self, machine: cost.Machine, of_subgraph: Callable[[Action], float]) -> float:
-        """Estimate the step's time on that machine, given the time of each subgraph."""
-        spans = simulation.timeline(self.plan, machine, self.size, of_subgraph)
-        return max(span.stop for span in spans)

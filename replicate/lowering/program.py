@@ -17,8 +17,7 @@ from replicate.ir.parameters import ParameterInfo
 from replicate.lowering.partitioner import Partitioner
 from replicate.lowering.weight_uses import Uses, WeightTraffic
 from replicate.lowering.work import Work
-from replicate.plan import rematerialization
-from replicate.plan.cost import NVLINK
+from replicate.plan import cost, rematerialization
 from replicate.plan.subgraphs import Place, assign_groups, first_sections, make_steps
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import ops
@@ -121,8 +120,8 @@ class Program:
         work, found = Work(self.partitioner.shapes, rows, rows), {}
         for op in map(self.trace.graph.get_operation_by_name, self._forward):
             products = work.multiply_adds(op)
-            found[op.name] = NVLINK.seconds(products, sum(map(work.bytes, op.outputs)))
-            found[op.name] += NVLINK.launch * bool(products)
+            found[op.name] = cost.seconds(products, sum(map(work.bytes, op.outputs)))
+            found[op.name] += cost.LAUNCH * bool(products)
         return found
 
     @functools.cached_property
@@ -138,7 +137,7 @@ class Program:
         while group.backward_of:
             group, passes = group.backward_of, 2 * passes
         passes -= group in self.split_backward and passes > 1
-        return passes * self._group_seconds[group] + NVLINK.launch / 100
+        return passes * self._group_seconds[group] + cost.LAUNCH / 100
 
     def is_pooled(self, value: Value) -> bool:
         """Tell whether it is the sum of the slices' batch norm statistics."""

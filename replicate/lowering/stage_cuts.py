@@ -14,7 +14,7 @@ from replicate.ir.graph import Site
 from replicate.lowering.work import Work
 from replicate.parameters import layer_traits, owners
 from replicate.parameters.wide_layers import Capacity
-from replicate.plan.cost import NVLINK
+from replicate.plan import cost
 from replicate.plan.stage_balance import balance
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import ops
@@ -85,7 +85,7 @@ def _balanced_ends(
         item = bisect.bisect_right(starts, position[op.name])
         made = sum(map(work.bytes, op.outputs))
         given = sum(work.bytes(t) for t in op.inputs if t.op.name not in on_devices)
-        seconds[item] += NVLINK.seconds(work.multiply_adds(op), made)
+        seconds[item] += cost.seconds(work.multiply_adds(op), made)
         activations[item] += made
         memory[item] += made + 2 * given  # A weight has a gradient too.
         for tensor in op.outputs:
@@ -96,7 +96,7 @@ def _balanced_ends(
     total = seconds.sum() or 1.0
     loads = np.maximum(seconds / total, memory / (memory.sum() or 1))
     # Neighbours are the likeliest to share a fast link. A step is three times its forward pass.
-    widths = np.cumsum(changes) / (3 * total * (NVLINK.peer or NVLINK.link))
+    widths = np.cumsum(changes) / (3 * total * cost.PEER_LINK)
     weights = _weight_bytes(trace, starts)
     if weights.sum() > _CROWDED * stages * capacity.total:  # Then to fit matters more than speed.
         activations[-2] += _FOR_THE_LOSS * sum(map(work.bytes, tensors_in(trace.outputs)))

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from replicate.plan.cost import PCIE
+from replicate.plan import cost
 
 SECTIONS = 14
 CLUSTER_SECTIONS = 28  # Nothing hides the last one's exchange, so it must be short.
@@ -18,7 +18,7 @@ def worthwhile(most: int, weights: int, seconds: float, room: float) -> int:
     Sections hide copies behind arithmetic, and each costs the host a copy between every two GPUs.
     Where the arithmetic could hide little, there are fewer, as long as each fits in the `room`.
     """
-    hidden = _PASSES * seconds * PCIE.link / (2 * weights or 1)
+    hidden = _PASSES * seconds * cost.LINK / (2 * weights or 1)
     return min(most, max(math.ceil(most * hidden), math.ceil(weights / room), 1))
 
 

@@ -9,10 +9,11 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from benchmarks.machines import Machine
+from benchmarks.simulation import step_seconds
 from replicate._compat import tf_profiles
 from replicate.estimates import paper
 from replicate.ir.graph import Site, Subgraph, Update
-from replicate.plan import cost
 from replicate.util.devices import short_name
 from tests import fakegpu
 from tests.parameters.test_weights import WIDTH, OwnStep, X, Y, deep, peak_of, trained
@@ -116,9 +117,9 @@ def test_the_cost_model_finds_the_copies_hidden_and_the_updates_in_the_plan(opti
 
     # On each link, the weights take half as long as the forward pass.
     rate = 4 * parallel.count_params() / 12
-    machine = cost.Machine("", rate, None, 100 * rate, 10 * rate, 1, launch=0, latency=0)
+    machine = Machine("", rate, None, 100 * rate, 10 * rate, 1, launch=0, latency=0)
     ideal = 19 * 18 if "stages" in options else 71
-    assert estimate.seconds(machine, of_subgraph=seconds) < 1.06 * ideal
+    assert step_seconds(plan, machine, estimate.size, seconds) < 1.06 * ideal
 
 
 @needs_emulation

@@ -10,11 +10,12 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks import machines, simulation
 from replicate.ir.actions import Exchange, Primitive, Repack, Slot
 from replicate.ir.graph import Group, Move, Node, Site, Subgraph, Update, Value, Way
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.parameters import ParameterInfo
-from replicate.plan import cost, simulation
+from replicate.plan import cost
 from replicate.plan.fusion import fused
 from replicate.plan.order import ordered
 from replicate.plan.scheduler import schedule
@@ -226,7 +227,7 @@ def test_a_weight_leaves_the_host_once_for_a_stage_and_its_gradient_enters_once(
 @any_plan
 def test_the_estimate_lies_between_the_busiest_port_and_all_of_them_in_turn(graph, plan):
     spans = simulation.timeline(
-        plan, cost.PCIE._replace(launch=0, latency=0), lambda slot: 100, lambda action: 1e-6
+        plan, machines.PCIE._replace(launch=0, latency=0), lambda slot: 100, lambda action: 1e-6
     )
     subgraphs = [action for action in plan.actions if isinstance(action.work, Subgraph)]
     busiest = max(collections.Counter(action.device for action in subgraphs).values()) * 1e-6
@@ -282,7 +283,7 @@ def test_processes_with_other_devices_meet_in_one_order(seed, layout, replicas, 
 
 def test_gradients_cross_the_network_while_earlier_sections_go_back():
     graph, layout = Graph(6, 4, coupled=False), Layout(HOST, (tuple(f"GPU:{i}" for i in range(4)),))
-    machine = cost.PCIE._replace(network=cost.Network(4, 1e9, 0.1))
+    machine = machines.PCIE._replace(network=machines.Network(4, 1e9, 0.1))
     plan = graph.plan(layout, False, clustered=True)
     spans = simulation.timeline(plan, machine, lambda slot: 100, lambda action: 1)
     computed = max(span.stop for span in spans if span.port in layout.devices)

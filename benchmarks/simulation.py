@@ -12,11 +12,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from benchmarks.machines import Machine
 from replicate.ir.actions import Action, Exchange, Primitive, Repack, Slot, Stream
 from replicate.ir.graph import Subgraph, Transfer, Update
 from replicate.ir.layout import is_gpu
 from replicate.ir.plans import Plan
-from replicate.plan.cost import Machine, sized
+from replicate.plan.cost import sized
 
 _EXCHANGE_PASSES = 8  # reads and writes, as a sum is packed, sent, added up and sent again
 
@@ -35,6 +36,12 @@ def timeline(
     `seconds` is for a subgraph's own arithmetic, and everything else is charged by its bytes.
     """
     return _Simulation(plan, machine, sized(plan, size), seconds).run()
+
+
+def step_seconds(
+    plan: Plan, machine: Machine, size: Callable[[Slot], int], seconds: Callable[[Action], float]
+) -> float:
+    return max(span.stop for span in timeline(plan, machine, size, seconds))
 
 
 def memory_traffic(action: Action, size: Callable[[Slot], int]) -> int:
