@@ -26,7 +26,6 @@ class Plan:
     ahead: dict[Slot, list[Slot]] = dataclasses.field(default_factory=dict)
     # The shapes and types of the slots that take no time to copy, by their names.
     small: dict[str, SmallForm] = dataclasses.field(default_factory=dict)
-    schedule: str = ""  # This is the name of the schedule that ordered the passes.
     unread: Sequence[Slot] = ()  # These are computed only to be timed.
     checks: Collection[Subgraph] = ()  # These may refuse the batch, so no write comes before them.
     own_sends: bool = True  # Its copies may be sends and receives of our own.
@@ -54,7 +53,8 @@ class Plan:
             for device, row in cells.items()
         )
         copies = sum(len(a.writes) for a in self.actions if a.work is Primitive.COPY)
-        return "\n".join([f"Schedule: {self.schedule}, with {copies} copies", *lines])
+        schedule = "1F1B" if self.layout.stages > 1 else "data parallel"
+        return "\n".join([f"Schedule: {schedule}, with {copies} copies", *lines])
 
     def on(self, device: str) -> list[Action]:
         return [action for action in self.actions if action.device == device]

@@ -1,8 +1,6 @@
 """Turn steps into each device's actions, with every copy between devices spelled out."""
 
 import collections
-import graphlib
-import heapq
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -11,7 +9,7 @@ from replicate.ir.graph import Group, Move, Node, Site, Step, Subgraph, Transfer
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.parameters import FlatParameter
 from replicate.ir.plans import Plan
-from replicate.plan import detours, schedules
+from replicate.plan import detours, turns
 from replicate.plan.collectives import Route, all_reduce
 from replicate.plan.weight_actions import WeightActions
 from replicate.util.shortcuts import Shortcut
@@ -19,8 +17,6 @@ from replicate.util.shortcuts import Shortcut
 WHERE_MADE = "where they are made"  # As `results_on`, this leaves each result on its own device.
 _FEWEST_PACKED = 3  # to pack and unpack takes two launches
 _MOST_ORDERED = 4  # replicas. With more, the ops that order a sum's copies outnumber all others.
-
-Task = tuple[Step, int | None]  # a step, on one slice or once
 
 
 def schedule(
@@ -41,8 +37,7 @@ def schedule(
     """
     given = list(given)
     writer = _Writer(steps, layout, given, policy, results_on or layout.host)
-    chosen = schedules.for_layout(layout)
-    for step, part in _in_turn(steps, layout, chosen):
+    for step, part in turns.in_turn(steps, layout):
         if isinstance(step, Subgraph):
             writer.compute(step, part)
         elif step.way.scatters:
@@ -63,7 +58,6 @@ def schedule(
         writer.weights.cached,
         ahead,
         writer.small,
-        chosen.name,
     )
 
 
@@ -77,57 +71,6 @@ def refill(flat_parameter: FlatParameter, layout: Layout, policy: Policy) -> Pla
     results = [route.joined(own, flat_parameter.elements)[0] for own in shards.values()]
     actions = detours.avoiding(policy.broken_links, layout.host, route.actions)
     return Plan(layout, [], list(actions), results)
-
-
-def _in_turn(steps: Sequence[Step], layout: Layout, chosen: schedules.Schedule) -> Iterator[Task]:
-    """Yield, of the tasks that are ready, always the one whose turn comes first."""
-
-    def turn(step: Step, part: int | None) -> int:
-        if part is None or isinstance(step, Transfer):
-            return -1
-        group, micro_batch = step.group, part % layout.micro_batches
-        each = schedules.StagePass(group.stage, micro_batch, bool(group.backward_of))
-        # Weights' gradients fill a wait: a stage's after its turn, and any other's for an exchange.
-        return 2 * chosen.turn(each, layout.stages) + group.for_weights * (
-            1 if layout.stages > 1 else -1
-        )
-
-    earlier = _dependencies(steps, layout)
-    tasks = list(earlier)
-    rank = {task: i for i, task in enumerate(tasks)}
-    sorter = graphlib.TopologicalSorter(earlier)
-    sorter.prepare()
-    ready: list[tuple[int, int]] = []
-    while sorter.is_active():
-        for task in sorter.get_ready():
-            heapq.heappush(ready, (turn(*task), rank[task]))
-        task = tasks[heapq.heappop(ready)[1]]
-        yield task
-        sorter.done(task)
-
-
-def _dependencies(steps: Sequence[Step], layout: Layout) -> dict[Task, list[Task]]:
-    def parts(step: Step) -> Sequence[int | None]:
-        sliced = isinstance(step, Subgraph) and step.group.site is Site.SLICES
-        return layout.slices if sliced else [None]
-
-    makers = {value: step for step in steps for value in step.outputs}
-    earlier: dict[Task, list[Task]] = {}
-    collective: list[Step] = []
-    for step in steps:
-        sources = list(dict.fromkeys(makers[value] for value in step.inputs if value in makers))
-        # Processes differ in their devices, and must still meet in one order.
-        if isinstance(step, Transfer) and not step.way.scatters:
-            sources, collective = sources + collective, [step]
-        for part in parts(step):
-            earlier[step, part] = [
-                (source, other)
-                for source in sources
-                for other in (
-                    [part] if part is not None and part in parts(source) else parts(source)
-                )
-            ]
-    return earlier
 
 
 class _Writer:
@@ -267,8 +210,8 @@ class _Writer:
             own = Transfer(transfer.way, nodes, transfer.reader)
             reads = [Slot(value.name, None, device) for value in own.inputs]
             # A micro-batch's rows are copied out by themselves, so the first waits for no others.
-            turns = self._layout.micro_batches if transfer.way is Way.SPLIT else 1
-            for parts in (self._layout.slices[turn::turns] for turn in range(turns)):
+            count = self._layout.micro_batches if transfer.way is Way.SPLIT else 1
+            for parts in (self._layout.slices[first::count] for first in range(count)):
                 writes = [Slot(value.name, part, device) for value in own.outputs for part in parts]
                 self._add(Action(own, device, reads, writes))
 
