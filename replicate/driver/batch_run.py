@@ -16,7 +16,7 @@ from replicate.emit.slices import Slices
 from replicate.feeding.prefetch import SOURCE, Prefetched
 from replicate.feeding.weight_cache import WeightCache
 from replicate.ir import symbolic
-from replicate.ir.actions import Slot
+from replicate.ir.actions import Slot, SlotKind
 from replicate.ir.graph import Step
 from replicate.ir.layout import Layout
 from replicate.lowering.autodiff import Derivative, add_up
@@ -238,14 +238,13 @@ class BatchRun:
         update: tuple[TracedUpdate, list[tf.Tensor]] | None = None,
     ) -> list[tf.Tensor]:
         ahead = self._feed_prefetched(values)
-        next_batch = {slot: name for slot, (name, _) in ahead.items()}
         executable = self.planner.executable(
-            wanted, values, first=True, later=later, update=update, next_batch=next_batch
+            wanted, values, first=True, later=later, update=update, next_batch=tuple(ahead)
         )
         self.executable = executable
         explain.give_notices(self._program, executable.plan, self._slices, self._notices)
         found = self._run(executable, values, keep)
-        for slot, (_, prefetched) in ahead.items():
+        for slot, prefetched in ahead.items():
             prefetched.store([values[own] for own in executable.plan.ahead[slot]])
         updates = [] if self.lowered.twin else self._trace.variables.updates.values()
         first = len(tensors_in(self._trace.outputs))
@@ -256,11 +255,8 @@ class BatchRun:
                 (keras_variables.storage(variable) if is_own else variable).assign(value)
         return found
 
-    def _feed_prefetched(self, values: Values) -> dict[Slot, tuple[str, Prefetched]]:
-        """Add the slices that came early, and the next batch, to `values`.
-
-        Name the next batch's slices.
-        """
+    def _feed_prefetched(self, values: Values) -> dict[Slot, Prefetched]:
+        """Add the slices that came early, and the next batch, to `values`. Return the latter."""
         found, rows = {}, self._slices.rows
         for name, split in self._program.split_arguments.items():
             whole = self._fed[name]
@@ -272,8 +268,8 @@ class BatchRun:
                 for part, (tensor, device) in enumerate(places):
                     tensor.set_shape([None, *whole.shape[1:]])
                     values[Slot(split, part, device)] = tensor
-                slot = Slot(f"{name}+", None, SOURCE)
-                values[slot], found[slot] = prefetched.upcoming(whole), (f"{split}+", prefetched)
+                slot = Slot(name, None, SOURCE, SlotKind.NEXT_BATCH)
+                values[slot], found[slot] = prefetched.upcoming(whole), prefetched
         return found
 
     def again(self, wanted: list[tf.Tensor], values: Values, keep: bool) -> list[tf.Tensor]:

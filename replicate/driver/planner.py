@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from replicate._compat import tf_functions
 from replicate.emit.emitter import Computation, Executable
-from replicate.ir.actions import Slot
+from replicate.ir.actions import Slot, names_in
 from replicate.ir.graph import Site, Step, Subgraph, Update, Value
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.plans import Plan
@@ -19,7 +19,7 @@ from replicate.lowering.autodiff import Derivative, differentiate
 from replicate.lowering.compiler import Compiler
 from replicate.lowering.kernels import FunctionCache
 from replicate.lowering.program import Program
-from replicate.plan import omissions, scheduler
+from replicate.plan import omissions
 from replicate.plan.fusion import fused
 from replicate.plan.omissions import Omit
 from replicate.plan.order import ordered
@@ -99,9 +99,8 @@ class Planner:
             return False
         if layout.micro_batches > 1:
             return bool(subgraph.group.stage)
-        hides = layout.sums_in_one_hop and layout.stages == 1 and policy.packs
-        is_direct = policy.uses(Shortcut.PEER_SUMS) and not policy.clustered
-        return hides and is_direct and any(map(self.program.is_pooled, subgraph.inputs))
+        hides = policy.sums_in_one_hop(layout) and layout.stages == 1 and policy.packs
+        return hides and any(map(self.program.is_pooled, subgraph.inputs))
 
     def executable(
         self,
@@ -111,7 +110,7 @@ class Planner:
         first: bool,
         later: Derivative | None = None,
         update: tuple[UpdateSteps, list[tf.Tensor]] | None = None,
-        next_batch: Mapping[Slot, str] | None = None,
+        next_batch: tuple[Slot, ...] = (),
     ) -> Executable:
         """Plan the `wanted` tensors.
 
@@ -119,10 +118,9 @@ class Planner:
         comes with the gradients' terms, which it reads.
         """
         traced, terms = update or (None, [])
-        ahead = tuple((next_batch or {}).items())
-        key = _names([*wanted, *terms]), tuple(given), first, id(later), traced, ahead
+        key = _names([*wanted, *terms]), tuple(given), first, id(later), traced, next_batch
         if key not in self._executables:
-            program, known = self.program, {slot.name for slot in given}
+            program, known = self.program, names_in(given)
             needed = [*wanted, *terms, *(later.tensors if later else [])]
             steps = self._steps(needed, known, first, fuse=first and not later)
             now, postponed = computable(steps, known) if later else (steps, [])
@@ -137,9 +135,9 @@ class Planner:
                 given,
                 values,
                 self.policy,
-                scheduler.WHERE_MADE if self._is_undivided else self.results_on,
+                None if self._is_undivided else self.results_on,
                 [*updates],
-                dict(ahead),
+                next_batch,
             )
             plan = self._finished(plan, kernels, goes_on=bool(later))
             plan = omissions.without(plan, self._omit) if self._omit else plan

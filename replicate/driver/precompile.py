@@ -78,7 +78,7 @@ def _jobs(run: BatchRun, with_updates: bool) -> Iterator[tuple[Hashable, str, Jo
 def _concrete(spec: tf.TensorSpec, slot: Slot, shapes: ConcreteShapes) -> tf.TensorSpec:
     if spec.shape.is_fully_defined():
         return spec
-    return tf.TensorSpec(shapes.of(slot.name.partition("@")[0]), spec.dtype)
+    return tf.TensorSpec(shapes.of(slot.name), spec.dtype)
 
 
 def _on_zeros(

@@ -13,7 +13,7 @@ from replicate._compat import tf_functions, tf_graphs, tf_tapes
 from replicate.emit import guards, moves, packing, streams
 from replicate.emit.process_group import ProcessGroup
 from replicate.emit.slices import Slices
-from replicate.ir.actions import Action, Exchange, Primitive, Repack, Slot
+from replicate.ir.actions import Action, Exchange, Primitive, Repack, Slot, SlotKind
 from replicate.ir.graph import Subgraph, Transfer, Update
 from replicate.ir.plans import Plan
 from replicate.lowering.kernels import Kernel, plain_function
@@ -103,7 +103,7 @@ class Executable:
         if isinstance(work, Repack):
             for slot, tensor in zip(action.reads, inputs, strict=True):
                 # The plan knows a small value's shape, where the emitted op may have lost it.
-                if small := self.plan.small.get(slot.name.rstrip("+")):
+                if small := self.plan.small_form(slot):
                     tensor.set_shape(small[0])
             cached = (action.reads[0] in slots for slots in self.plan.cached.values())
             return packing.repack(work, inputs, any(cached))
@@ -126,7 +126,7 @@ class Executable:
             s for member in action.members if member.work is not action.work for s in member.reads
         }
         specs = [tf.TensorSpec(t.shape if s in packed else None, t.dtype) for s, t in given.items()]
-        results = [slot for slot in action.writes if slot.name[0] != "^"]
+        results = [slot for slot in action.writes if slot.kind is not SlotKind.CONTROL]
 
         def members(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
             values = dict(zip(given, tensors, strict=True))
@@ -177,7 +177,8 @@ def _wiring(action: Action) -> Hashable:
     numbers: dict[Slot, int] = {}
 
     def numbered(slots: list[Slot]) -> tuple[int, ...]:
-        return tuple(numbers.setdefault(s, len(numbers)) for s in slots if s.name[0] != "^")
+        tensors = (slot for slot in slots if slot.kind is not SlotKind.CONTROL)
+        return tuple(numbers.setdefault(slot, len(numbers)) for slot in tensors)
 
     members = tuple(
         (m.work if isinstance(m.work, Repack) else None, numbered(m.reads), numbered(m.writes))

@@ -104,7 +104,7 @@ class _Order:
             self._subgraphs[action.device].append(action)
 
     def _is_small(self, copy: Action) -> bool:
-        return all(slot.name in self._plan.small for slot in copy.reads)
+        return all(map(self._plan.small_form, copy.reads))
 
     def _issue(
         self, copy: Action, landing: tf.Operation, waits: list[tf.Operation]

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from replicate.emit.emitter import Executable
 from replicate.estimates.lifetimes import Launch, Purpose, Result
-from replicate.ir.actions import Action, Primitive, Repack, Slot
+from replicate.ir.actions import Action, Primitive, Repack, Slot, SlotKind
 from replicate.ir.graph import Site, Subgraph, Transfer, Update, Way
 from replicate.ir.parameters import item_size
 from replicate.lowering.concrete_shapes import ConcreteShapes
@@ -53,9 +53,8 @@ class Footprint:
                 yield Launch(action.device, [*held, *sending.pop(action.device, [])])
 
     def _own_size(self, slot: Slot) -> int:
-        if slot.name[0] == "^":
-            return 0
-        return self._shapes.bytes(slot.name.partition("@")[0], slot.part is not None)
+        is_control = slot.kind is SlotKind.CONTROL
+        return 0 if is_control else self._shapes.bytes(slot.name, slot.part is not None)
 
     def _of(self, action: Action) -> Iterator[Launch]:
         work, device = action.work, action.device
@@ -84,9 +83,8 @@ class Footprint:
         return Result(slot, 0 if is_view else self.size(slot), purpose, [source] * is_view)
 
     def _purpose(self, name: str) -> Purpose | None:
-        own = name.partition("@")[0].rstrip("+")
-        if parameter := self._program.parameters.get(own):
-            kind = WEIGHTS if parameter.weight == own else GRADIENTS
+        if parameter := self._program.parameters.get(name):
+            kind = WEIGHTS if parameter.weight == name else GRADIENTS
             return Purpose(kind, self._layers.get(parameter.variable, ""))
         return self._purposes.get(name)
 

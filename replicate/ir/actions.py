@@ -2,10 +2,21 @@
 
 import dataclasses
 import enum
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from replicate.ir.graph import Site, Step, Subgraph, Transfer, Update, Way
+from replicate.ir.graph import Site, Step, Subgraph, Transfer, Update, Value, Way
 from replicate.ir.layout import is_gpu
+
+
+class SlotKind(enum.IntEnum):
+    """What a slot holds of the value that it names."""
+
+    VALUE = enum.auto()
+    CONTROL = enum.auto()  # nothing, as the value only keeps ops in order
+    PARTIAL = enum.auto()  # the sum or the gather of some slices, or of this process's
+    GATHERED = enum.auto()  # the weight, as an all-gather has brought it
+    NEXT_BATCH = enum.auto()  # the input, as the next step will have it
 
 
 class Slot(NamedTuple):
@@ -14,6 +25,21 @@ class Slot(NamedTuple):
     name: str
     part: int | None
     device: str
+    kind: SlotKind = SlotKind.VALUE
+    turn: int = 0  # It tells a weight's all-gathers apart, where each use has its own.
+
+    @classmethod
+    def of(cls, value: Value, part: int | None, device: str) -> "Slot":
+        kind = SlotKind.CONTROL if value.is_control else SlotKind.VALUE
+        return cls(value.name, part, device, kind)
+
+    def partial(self) -> "Slot":
+        return self._replace(kind=SlotKind.PARTIAL)
+
+
+def names_in(slots: Iterable[Slot]) -> set[str]:
+    """Return the names of the values that these slots have made known."""
+    return {slot.name for slot in slots if slot.kind in (SlotKind.VALUE, SlotKind.CONTROL)}
 
 
 class Primitive(enum.Enum):

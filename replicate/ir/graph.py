@@ -81,6 +81,11 @@ class Value:
     travels: bool = True  # False for what only names something, such as a variable
     parameter: ParameterInfo | None = None
     small: SmallForm | None = None  # if it may share a copy with others
+    is_control: bool = False  # It is no tensor, and only says that the op of that name has run.
+
+    @classmethod
+    def control(cls, op_name: str) -> "Value":
+        return cls(op_name, travels=False, is_control=True)
 
 
 @dataclasses.dataclass(eq=False)

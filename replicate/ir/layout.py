@@ -26,11 +26,6 @@ class Layout:
         return len(self.replicas[0])
 
     @property
-    def sums_in_one_hop(self) -> bool:
-        """Tell whether the replicas are few enough to send their small sums to each other."""
-        return 1 < len(self.replicas) <= _MOST_IN_ONE_HOP
-
-    @property
     def slices(self) -> range:
         """Number the slices replica by replica, and within each replica by micro-batch."""
         return range(len(self.replicas) * self.micro_batches)
@@ -47,6 +42,11 @@ class Policy(NamedTuple):
 
     def uses(self, shortcut: Shortcut) -> bool:
         return shortcut not in self.disabled
+
+    def sums_in_one_hop(self, layout: Layout) -> bool:
+        """Tell whether the replicas send their small sums straight to each other."""
+        has_peers = self.uses(Shortcut.PEER_SUMS) and not self.clustered and not self.broken_links
+        return has_peers and 1 < len(layout.replicas) <= _MOST_IN_ONE_HOP
 
 
 def is_gpu(device: str) -> bool:

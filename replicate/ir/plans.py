@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterator, Sequence
 
-from replicate.ir.actions import Action, Primitive, Repack, Slot
+from replicate.ir.actions import Action, Primitive, Repack, Slot, SlotKind
 from replicate.ir.graph import SmallForm, Step, Subgraph, Value
 from replicate.ir.layout import Layout
 from replicate.ir.parameters import FlatParameter, item_size
@@ -55,6 +55,11 @@ class Plan:
         copies = sum(len(a.writes) for a in self.actions if a.work is Primitive.COPY)
         schedule = "1F1B" if self.layout.stages > 1 else "data parallel"
         return "\n".join([f"Schedule: {schedule}, with {copies} copies", *lines])
+
+    def small_form(self, slot: Slot) -> SmallForm | None:
+        """Return the slot's shape and type, if it takes no time to copy."""
+        is_own = slot.kind in (SlotKind.VALUE, SlotKind.PARTIAL)
+        return self.small.get(slot.name) if is_own else None
 
     def on(self, device: str) -> list[Action]:
         return [action for action in self.actions if action.device == device]

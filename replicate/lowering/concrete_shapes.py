@@ -63,7 +63,7 @@ class ConcreteShapes:
 
     def _infer(self, subgraph: Subgraph) -> None:
         operations = self._program.operations(subgraph)
-        names = [value.name for value in subgraph.inputs if value.name[0] != "^"]
+        names = [value.name for value in subgraph.inputs if not value.is_control]
         definition = tf.compat.v1.GraphDef(versions=self._graph.graph_def_versions)
         if any(op.type in ops.CONTAINERS for op in operations):
             definition.library.CopyFrom(self._library)

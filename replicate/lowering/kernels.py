@@ -124,9 +124,7 @@ class Kernel:
         if tf.is_symbolic_tensor(results[0]) and self._subgraph.group.site is Site.SLICES:
             tf_functions.run_unordered(results[0].op)
         remaining = iter(results if self.compiled else placed(results))
-        return [
-            None if value.name[0] == "^" else next(remaining) for value in self._subgraph.outputs
-        ]
+        return [None if value.is_control else next(remaining) for value in self._subgraph.outputs]
 
     def _known_counts(self, tensors: list[tf.Tensor]) -> tuple[tuple[int, int], ...]:
         """Return the counts of rows that the graph knows, with their positions.

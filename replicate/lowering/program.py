@@ -185,7 +185,7 @@ class Program:
         return self._values[tensor.name]
 
     def _turn(self, op: tf.Operation) -> Value:
-        return self._values.setdefault(f"^{op.name}", Value(f"^{op.name}", travels=False))
+        return self._values.setdefault(op.name, Value.control(op.name))
 
     def _nodes(
         self, wanted: Iterable[tf.Tensor], known: Collection[str], effects: bool

@@ -30,12 +30,7 @@ def seconds(multiply_adds: float, memory_bytes: float) -> float:
 def sized(plan: Plan, size: Callable[[Slot], int]) -> Callable[[Slot], int]:
     """Extend `size`, which knows the graph's own values, to the bytes in any slot of the plan."""
     packed = plan.packed_bytes()
-
-    def of(slot: Slot) -> int:
-        name = slot.name.rstrip("+")
-        return packed[name] if name in packed else size(slot._replace(name=name))
-
-    return of
+    return lambda slot: packed[slot.name] if slot.name in packed else size(slot)
 
 
 def bytes_on_links(plan: Plan, size: Callable[[Slot], int]) -> collections.Counter[tuple[str, str]]:

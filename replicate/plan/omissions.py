@@ -60,7 +60,7 @@ def _is_omitted(action: Action, plan: Plan, omit: Omit) -> bool:
     work = action.work
     if isinstance(work, Repack):
         on_host = action.device not in plan.layout.devices
-        is_small = all(slot.name.rstrip("+") in plan.small for slot in action.writes)
+        is_small = all(map(plan.small_form, action.writes))
         return on_host and not is_small and Omit.UPDATE in omit
     if action.is_urgent:
         return bool(omit & (Omit.COPIES | Omit.EXCHANGES))

@@ -183,7 +183,7 @@ class _Timetable:
             due, first = min(self._due.get(each, math.inf), needed(each)), each.actions[0]
             if ahead.intersection(first.writes):  # by then the weights have come
                 due = halfway
-            elif each in durations and all(slot.name in self.plan.small for slot in first.reads):
+            elif each in durations and all(map(self.plan.small_form, first.reads)):
                 due = -math.inf
             elif each in durations:
                 begin = self._begin[each] = min(due, taken[each.links]) - durations[each]
@@ -252,7 +252,7 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
             if each.subgraph:
                 # It waits for what it reads anyway, and a token could lag behind the sender's next
                 # launch. A small value proves nothing, as it may be sent out of turn.
-                reads = {slot for slot in action.reads if slot.name not in timetable.plan.small}
+                reads = {slot for slot in action.reads if not timetable.plan.small_form(slot)}
                 own = in_use.pop(device, {}).items()
                 after += [copy[stream] for stream, last in own if reads.isdisjoint(last.writes)]
                 subgraph[device] = action

@@ -2,9 +2,9 @@
 
 import collections
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from replicate.ir.actions import Action, Exchange, Primitive, Repack, Slot
+from replicate.ir.actions import Action, Exchange, Primitive, Repack, Slot, SlotKind
 from replicate.ir.graph import Group, Move, Node, Site, Step, Subgraph, Transfer, Update, Value, Way
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.parameters import FlatParameter
@@ -12,9 +12,7 @@ from replicate.ir.plans import Plan
 from replicate.plan import detours, turns
 from replicate.plan.collectives import Route, all_reduce
 from replicate.plan.weight_actions import WeightActions
-from replicate.util.shortcuts import Shortcut
 
-WHERE_MADE = "where they are made"  # As `results_on`, this leaves each result on its own device.
 _FEWEST_PACKED = 3  # to pack and unpack takes two launches
 _MOST_ORDERED = 4  # replicas. With more, the ops that order a sum's copies outnumber all others.
 
@@ -25,18 +23,18 @@ def schedule(
     given: Iterable[Slot],
     wanted: Sequence[Value],
     policy: Policy,
-    results_on: str | None = None,
+    results_on: str | None,
     updates: Sequence[Update] = (),
-    next_batch: Mapping[Slot, str] | None = None,
+    next_batch: Sequence[Slot] = (),
 ) -> Plan:
     """Plan the steps.
 
     `given` holds whatever they read and do not make. A weight is given on its owner. Its gradient
-    goes there too, and other results to the host by default. `next_batch` has the inputs that are
-    to be split for the next step, and names for their slices.
+    goes there too. Other results go to `results_on`, or with None stay where they are made.
+    `next_batch` has the inputs that are to be split for the next step.
     """
     given = list(given)
-    writer = _Writer(steps, layout, given, policy, results_on or layout.host)
+    writer = _Writer(steps, layout, given, policy, results_on)
     for step, part in turns.in_turn(steps, layout):
         if isinstance(step, Subgraph):
             writer.compute(step, part)
@@ -47,7 +45,7 @@ def schedule(
     for update in updates:
         writer.update(update)
     results = writer.deliver(wanted)
-    ahead = {slot: writer.send_ahead(slot, name) for slot, name in (next_batch or {}).items()}
+    ahead = {slot: writer.send_ahead(slot) for slot in next_batch}
     return Plan(
         layout,
         list(steps),
@@ -80,11 +78,12 @@ class _Writer:
         layout: Layout,
         given: Sequence[Slot],
         policy: Policy,
-        results_on: str,
+        results_on: str | None,
     ) -> None:
         self.actions: list[Action] = []
         self._layout, self._policy, self._results_on = layout, policy, results_on
-        self._copies: dict[tuple[str, int | None], list[Slot]] = collections.defaultdict(list)
+        # The devices that hold each slot, from the one that made it. A key names no device.
+        self._holders: dict[Slot, list[str]] = collections.defaultdict(list)
         values = (value for step in steps for value in (*step.inputs, *step.outputs))
         self.small = {value.name: value.small for value in values if value.small}
         sums = (step for step in steps if isinstance(step, Transfer) and step.way is Way.SUM)
@@ -97,14 +96,21 @@ class _Writer:
                 for value in step.inputs:
                     self._readers[value] |= devices
         self._subtotals: dict[tuple[Value, str], Slot] = {}
-        for slot in given:
-            self._copies[slot.name, slot.part].append(slot)
+        self._note(given)
         self.weights = WeightActions(self.actions, steps, layout, given, policy)
 
     def _add(self, action: Action) -> None:
         self.actions.append(action)
-        for slot in action.writes:
-            self._copies[slot.name, slot.part].append(slot)
+        self._note(action.writes)
+
+    def _note(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            self._holders[slot._replace(device="")].append(slot.device)
+
+    def _origin(self, value: Value, part: int | None = None) -> Slot:
+        """Return the value where it was made. Work that runs once reads the first slice."""
+        slot = Slot.of(value, (part or 0) if value.sliced else None, "")
+        return slot._replace(device=self._holders[slot][0])
 
     def _device(self, group: Group, part: int | None) -> str:
         if group.site is Site.HOST:
@@ -112,25 +118,24 @@ class _Writer:
         return self._layout.replicas[(part or 0) // self._layout.micro_batches][group.stage]
 
     def fetch(self, values: Sequence[tuple[Value, int | None]], device: str) -> list[Slot]:
-        """Copy the values to the device, unless they are there.
+        """Return the values on the device, but for those that do not travel."""
+        origins = [(value.travels, self._origin(value, part)) for value, part in values]
+        near = iter(self._bring([slot for travels, slot in origins if travels], device))
+        return [next(near) if travels else slot for travels, slot in origins]
 
-        A sliced value that is read once is the first slice's.
-        """
-        slots = []
+    def _bring(self, slots: Sequence[Slot], device: str) -> list[Slot]:
+        """Copy the slots to the device, unless they are there."""
         distant: dict[tuple[str, str], dict[Slot, None]] = collections.defaultdict(dict)
-        for value, part in values:
-            held = self._copies[value.name, (part or 0) if value.sliced else None]
-            slot = held[0]._replace(device=device) if value.travels else held[0]
-            if slot not in held:
-                small = self.small.get(value.name.rstrip("+"))
-                distant[held[0].device, small[1] if small else ""][held[0]] = None
-            slots.append(slot)
+        for slot in slots:
+            if device not in self._holders[slot._replace(device="")]:
+                small = slot.kind is not SlotKind.NEXT_BATCH and self.small.get(slot.name)
+                distant[slot.device, small[1] if small else ""][slot] = None
         for (_, dtype), own in distant.items():
             if self._policy.packs and dtype not in ("", "int32") and len(own) >= _FEWEST_PACKED:
                 self._copy_packed(list(own), dtype, device)
             else:
                 self._copy(list(own), device)
-        return slots
+        return [slot._replace(device=device) for slot in slots]
 
     def _copy(self, slots: list[Slot], device: str) -> list[Slot]:
         self._add(Action(Primitive.COPY, device, slots, [s._replace(device=device) for s in slots]))
@@ -138,7 +143,7 @@ class _Writer:
 
     def _copy_packed(self, slots: list[Slot], dtype: str, device: str) -> None:
         """Pack small values into one copy, such as the statistics of every batch norm layer."""
-        shapes = tuple(self.small[slot.name.rstrip("+")][0] for slot in slots)
+        shapes = tuple(self.small[slot.name][0] for slot in slots)
         flat = Slot(f"small{len(self.actions)}", None, slots[0].device)
         shape = (sum(map(math.prod, shapes)),)
         self.small[flat.name] = shape, dtype
@@ -151,7 +156,7 @@ class _Writer:
         near = self.weights.bring(subgraph, part, device)
         others = iter(self.fetch([(v, part) for v in subgraph.inputs if v not in near], device))
         reads = [near.get(value) or next(others) for value in subgraph.inputs]
-        writes = [Slot(value.name, part, device) for value in subgraph.outputs]
+        writes = [Slot.of(value, part, device) for value in subgraph.outputs]
         self._add(Action(subgraph, device, reads, writes, part))
         done = self.actions[-1]
         blocks = (v.name for v in subgraph.outputs if v.parameter and v.parameter.weight == v.name)
@@ -161,7 +166,7 @@ class _Writer:
             if value in self._summed:
                 if (value, device) in self._subtotals:
                     pairs += [self._subtotals[value, device], slot]
-                    slot = slot._replace(name=f"{value.name}+")
+                    slot = slot.partial()
                     subtotals.append(slot)
                 self._subtotals[value, device] = slot
         if subtotals:
@@ -173,28 +178,22 @@ class _Writer:
     def update(self, update: Update) -> None:
         self.small |= {value.name: value.small for value in update.inputs if value.small}
         reads = self.fetch([(value, None) for value in update.inputs], update.device)
-        writes = [Slot(value.name, None, update.device) for value in update.outputs]
+        writes = [Slot.of(value, None, update.device) for value in update.outputs]
         self._add(Action(update, update.device, reads, writes))
 
-    def send_ahead(self, whole: Slot, name: str) -> list[Slot]:
+    def send_ahead(self, whole: Slot) -> list[Slot]:
         """Split an input of the next batch, and copy each slice to its replica."""
-        sliced, parts = Value(name, sliced=True), self._layout.slices
-        self._copies[whole.name, None].append(whole)
-        split = Node(name, [Value(whole.name)], [sliced], move=Move(Way.SPLIT))
-        self.scatter(Transfer(Way.SPLIT, [split], None))
-        targets = (self._device(Group(Site.SLICES), part) for part in parts)
-        return [self.fetch([(sliced, i)], on)[0] for i, on in zip(parts, targets, strict=True)]
+        split = Node(whole.name, [Value(whole.name)], [Value(whole.name)], move=Move(Way.SPLIT))
+        parts = [whole._replace(part=part) for part in self._layout.slices]
+        self._add(Action(Transfer(Way.SPLIT, [split], None), whole.device, [whole], parts))
+        return [self._bring([own], self._device(Group(Site.SLICES), own.part))[0] for own in parts]
 
     def deliver(self, wanted: Sequence[Value]) -> list[Slot]:
         slots: dict[Value, Slot] = {}
         by_device = collections.defaultdict(list)
         for value in wanted:
-            device = (
-                self.weights.owners[value.parameter.weight] if value.parameter else self._results_on
-            )
-            if device == WHERE_MADE:
-                device = self._copies[value.name, None][0].device
-            by_device[device].append(value)
+            owner = self.weights.owners[value.parameter.weight] if value.parameter else None
+            by_device[owner or self._results_on or self._origin(value).device].append(value)
         for device, own in by_device.items():
             slots.update(
                 zip(own, self.fetch([(value, None) for value in own], device), strict=True)
@@ -205,7 +204,7 @@ class _Writer:
         """Cut each value where it lies, so that only its parts travel."""
         by_device = collections.defaultdict(list)
         for node in transfer.nodes:
-            by_device[self._copies[node.inputs[0].name, None][0].device].append(node)
+            by_device[self._origin(node.inputs[0]).device].append(node)
         for device, nodes in by_device.items():
             own = Transfer(transfer.way, nodes, transfer.reader)
             reads = [Slot(value.name, None, device) for value in own.inputs]
@@ -222,20 +221,20 @@ class _Writer:
             writes = [Slot(value.name, None, host) for value in transfer.outputs]
             return self._add(Action(Exchange(transfer), host, reads, writes))
         awaited = [node for node in transfer.nodes if self._is_awaited(node)]
-        if awaited and self._sums_in_one_hop():
+        if awaited and self._policy.sums_in_one_hop(self._layout):
             self._all_reduce(awaited, transfer.reader)
             others = [node for node in transfer.nodes if node not in awaited]
             transfer, awaited = Transfer(transfer.way, others, transfer.reader), []
         merges = list(self._sums(transfer)) if transfer.way is Way.SUM else [self._join(transfer)]
         is_urgent = len(awaited) == len(transfer.nodes)
         for merge in merges:
-            if clustered:  # the value's own name is for what all the processes make of it
-                merge.writes = [slot._replace(name=f"{slot.name}+") for slot in merge.writes]
+            if clustered:
+                merge.writes = [slot.partial() for slot in merge.writes]
             merge.is_urgent = is_urgent and not clustered
             self._add(merge)
         if clustered:
-            reads = [Slot(f"{value.name}+", None, host) for value in transfer.outputs]
             writes = [Slot(value.name, None, host) for value in transfer.outputs]
+            reads = [slot.partial() for slot in writes]
             self._add(Action(Exchange(transfer), host, reads, writes, is_urgent=is_urgent))
 
     def _is_awaited(self, node: Node) -> bool:
@@ -243,11 +242,6 @@ class _Writer:
         (term,), (total,) = node.inputs, node.outputs
         is_small = term.small and total.small and "float" in total.small[1] and not term.parameter
         return bool(node.move == Move(Way.SUM) and is_small and self._readers[total])
-
-    def _sums_in_one_hop(self) -> bool:
-        policy = self._policy
-        has_peers = not policy.clustered and not policy.broken_links
-        return has_peers and self._layout.sums_in_one_hop and policy.uses(Shortcut.PEER_SUMS)
 
     def _all_reduce(self, nodes: list[Node], reader: Group | None) -> None:
         """Have each device send its terms to every reader, which adds them up for itself."""
@@ -271,7 +265,7 @@ class _Writer:
         layout, reader = self._layout, transfer.reader
         device = layout.host
         if transfer.way is Way.GATHER and not self._policy.clustered:
-            device = self._device(reader, None) if reader else self._results_on
+            device = self._device(reader, None) if reader else self._results_on or device
         parts = [(value, part) for value in transfer.inputs for part in layout.slices]
         writes = [Slot(value.name, None, device) for value in transfer.outputs]
         return Action(transfer, device, self.fetch(parts, device), writes)
@@ -295,6 +289,5 @@ class _Writer:
                 held = (
                     self._subtotals.get((v, on)) for v in own.inputs for on in self._layout.devices
                 )
-                parts = [(Value(slot.name, sliced=True), slot.part) for slot in held if slot]
-                reads = self.fetch(parts, device)
+                reads = self._bring(list(filter(None, held)), device)
             yield Action(own, device, reads, [Slot(v.name, None, device) for v in own.outputs])

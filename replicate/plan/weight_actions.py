@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Hashable, Sequence
 
-from replicate.ir.actions import Action, Primitive, Slot
+from replicate.ir.actions import Action, Primitive, Slot, SlotKind
 from replicate.ir.graph import Site, Step, Subgraph, Transfer, Value, Way
 from replicate.ir.layout import Layout, Policy
 from replicate.ir.parameters import FlatParameter, ParameterInfo
@@ -25,7 +25,7 @@ class WeightActions:
         policy: Policy,
     ) -> None:
         self._actions, self._layout, self._policy = actions, layout, policy
-        self.owners = {slot.name: slot.device for slot in reversed(given)}
+        self.owners = {s.name: s.device for s in reversed(given) if s.kind is SlotKind.VALUE}
         self.cached: dict[FlatParameter, list[Slot]] = {}
         self.totals: dict[Value, Slot] = {}  # of the terms that have reached their owners
         self._near = set(given)  # a backward pass finds what its forward pass fetched
@@ -73,9 +73,8 @@ class WeightActions:
         turn = self._numbers.setdefault(self._turn(subgraph, part), len(self._numbers))
 
         def near(weight: Value, on: str) -> Slot:
-            return Slot(
-                f"{weight.name}@{turn if self._policy.reshard_after_forward else ''}", None, on
-            )
+            own_turn = turn if self._policy.reshard_after_forward else 0
+            return Slot(weight.name, None, on, SlotKind.GATHERED, own_turn)
 
         wanted = list(subgraph.inputs)
         if not self._policy.reshard_after_forward:
@@ -140,7 +139,7 @@ class WeightActions:
         for owner in dict.fromkeys(slot.device for slot in sums.values()):
             again = [v for v, slot in sums.items() if slot.device == owner and v in self.totals]
             pairs = [slot for value in again for slot in (self.totals[value], sums[value])]
-            sums |= {value: sums[value]._replace(name=f"{sums[value].name}+") for value in again}
+            sums |= {value: sums[value].partial() for value in again}
             if again:
                 self._actions.append(Action(Primitive.ADD, owner, pairs, [sums[v] for v in again]))
         self.totals |= sums

@@ -82,7 +82,7 @@ def tensors_in(structure: Nest) -> list[tf.Tensor]:
 
 def tensors_named(graph: tf.Graph, values: Iterable[Value]) -> list[tf.Tensor]:
     """Return the tensors that these values name, less those that only keep ops in order."""
-    return [graph.get_tensor_by_name(value.name) for value in values if value.name[0] != "^"]
+    return [graph.get_tensor_by_name(value.name) for value in values if not value.is_control]
 
 
 def small_form(tensor: tf.Tensor) -> SmallForm | None:

@@ -17,6 +17,7 @@ from replicate.tracing.tensors import Gradient
 from replicate.update import loss_scaling, table_update, update_buckets
 from replicate.update.device_functions import BesideInputs
 from replicate.update.traced_update import TracedUpdate
+from replicate.update.update_buckets import Bucket, BucketKind
 from replicate.util.changes import current, overridden
 from replicate.util.shortcuts import Shortcut
 
@@ -139,8 +140,8 @@ class OptimizerApply:
         with tf.device(owners.of(variable)):
             type(self._optimizer).update_step(self._optimizer, gradient, variable, rate)
 
-    def _bucket(self, variable: keras.Variable) -> update_buckets.Bucket:
-        return update_buckets.Bucket(owners.of(variable), self._sections.get(id(variable), -1))
+    def _bucket(self, variable: keras.Variable) -> Bucket:
+        return Bucket(owners.of(variable), self._sections.get(id(variable)))
 
     def _in_two_parts(self, variable: keras.Variable, specs: list[_Spec]) -> bool:
         """Tell whether it is a table on the CPU, whose update can go on while the GPUs work."""
@@ -150,15 +151,15 @@ class OptimizerApply:
         return is_sparse and on_cpu and table_update.suits(self._optimizer, variable)
 
     def _trace(self, specs: list[list[_Spec]], variables: list[keras.Variable]) -> TracedUpdate:
-        given: dict[str, update_buckets.Bucket] = {}
+        given: dict[str, Bucket] = {}
         tables = [v for v, own in zip(variables, specs, strict=True) if self._in_two_parts(v, own)]
         in_two_parts = table_update.TwoPartUpdate(self._optimizer, tables)
         late: set[str] = set()  # These are the gradients' values, and not their indices.
 
-        def bucket_of(variable: keras.Variable) -> update_buckets.Bucket:
-            is_table = any(variable is table for table in tables)
-            own = self._bucket(variable)
-            return own._replace(section=update_buckets.TOUCHED_ROWS) if is_table else own
+        def bucket_of(variable: keras.Variable) -> Bucket:
+            if any(variable is table for table in tables):
+                return Bucket(owners.of(variable), kind=BucketKind.TOUCHED_ROWS)
+            return self._bucket(variable)
 
         def update(*tensors: tf.Tensor) -> None:
             grads, nested = [], tf.nest.pack_sequence_as(specs, tensors)

@@ -11,7 +11,7 @@ from replicate.ir.graph import Update, Value
 from replicate.lowering import xla
 from replicate.lowering.kernels import FunctionCache, Functions, Kernel
 from replicate.tracing.tensors import small_form
-from replicate.update import update_buckets
+from replicate.update.update_buckets import SHARED, BucketKind, UpdatePart
 
 PREFIX = "update/"  # it sets the update's values apart from the model's
 
@@ -20,7 +20,7 @@ class TracedUpdate:
     def __init__(
         self,
         trace: tf.types.experimental.ConcreteFunction,
-        parts: list[update_buckets.UpdatePart],
+        parts: list[UpdatePart],
         state_bytes: Mapping[str, int],
         host: str,
         jit_compile: bool | str,
@@ -35,13 +35,10 @@ class TracedUpdate:
             # XLA reaches only the variables on its own device.
             in_reach = all((bucket.owner or host) == device for bucket in part.buckets)
             is_safe = jit_compile is True or (bool(jit_compile) and xla.is_safe(operations, device))
-            compiled = bool({part.bucket, *part.buckets} - {update_buckets.SHARED})
+            compiled = bool({part.bucket, *part.buckets} - {SHARED})
             compiled &= in_reach and is_safe
             # XLA would compile a part that works on some rows again for each number of them.
-            compiled &= part.bucket.section not in (
-                update_buckets.ROWS_SET_ASIDE,
-                update_buckets.TOUCHED_ROWS,
-            )
+            compiled &= part.bucket.kind not in (BucketKind.ROWS_SET_ASIDE, BucketKind.TOUCHED_ROWS)
             for op in operations if compiled else []:  # Equal parts then share one function.
                 tf_graphs.set_device(op, "")
             kernel = Kernel(functions, part.subgraph, compiled, True, tf_graphs.is_stateful)
@@ -80,20 +77,19 @@ class TracedUpdate:
         graph, found = self._trace.graph, {}
         values = dict(zip((t.name for t in graph.inputs), gradients, strict=False))
 
-        def value(name: str) -> Value:
-            if name[0] == "^":
-                return Value(f"^{PREFIX}{name[1:]}", travels=False)
+        def value(inner: Value) -> Value:
+            name = inner.name
+            if inner.is_control:
+                return Value.control(PREFIX + name)
             tensor = graph.get_tensor_by_name(name)
             own = Value(PREFIX + name, False, tensor.dtype != tf.resource, None, small_form(tensor))
             return values.get(name, own)
 
         for part, device, kernel in self._parts:
-            inputs = [value(each.name) for each in part.subgraph.inputs]
-            if (
-                part.bucket is update_buckets.SHARED
-            ):  # its ops lie beside their inputs, on several devices
+            inputs = list(map(value, part.subgraph.inputs))
+            if part.bucket is SHARED:  # Its ops lie beside their inputs, on several devices.
                 inputs = [dataclasses.replace(each, travels=False) for each in inputs]
-            outputs = [value(each.name) for each in part.subgraph.outputs]
+            outputs = list(map(value, part.subgraph.outputs))
             state = sum(self._state_bytes.get(each.name, 0) for each in part.subgraph.inputs)
             operations = (graph.get_operation_by_name(node.name) for node in part.subgraph.nodes)
             assigns = any(map(tf_variables.written_by, operations))

@@ -5,6 +5,7 @@ a global norm holds every bucket up, whichever optimizer made them.
 """
 
 import dataclasses
+import enum
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -16,14 +17,22 @@ from replicate.plan.subgraphs import make_steps
 from replicate.tracing.tensors import tensors_named
 
 
+class BucketKind(enum.Enum):
+    WEIGHTS = enum.auto()
+    SHARED = enum.auto()  # what all the others have in common, on the host
+    # These are the parts of a table's update. See `table_update`.
+    ROWS_SET_ASIDE = enum.auto()
+    WHOLE_TABLE = enum.auto()
+    TOUCHED_ROWS = enum.auto()
+
+
 class Bucket(NamedTuple):
     owner: str
-    section: int
+    section: int | None = None
+    kind: BucketKind = BucketKind.WEIGHTS
 
 
-SHARED = Bucket("", -1)
-# These take the place of a section, for the parts of a table's update. See `table_update`.
-ROWS_SET_ASIDE, WHOLE_TABLE, TOUCHED_ROWS = -2, -3, -4
+SHARED = Bucket("", kind=BucketKind.SHARED)
 
 
 @dataclasses.dataclass
@@ -54,9 +63,9 @@ def cut(
         earlier = [tensor.op for tensor in op.inputs] + op.control_inputs
         if any(other.name in late for other in earlier):
             late.add(op.name)
-        elif bucket and bucket.section == TOUCHED_ROWS:  # It need not wait for the gradient.
-            follows_ids = _picks_rows(op)
-            bucket = bucket._replace(section=ROWS_SET_ASIDE if follows_ids else WHOLE_TABLE)
+        elif bucket and bucket.kind is BucketKind.TOUCHED_ROWS:  # It needs no gradient.
+            kind = BucketKind.ROWS_SET_ASIDE if _picks_rows(op) else BucketKind.WHOLE_TABLE
+            bucket = bucket._replace(kind=kind)
         before = (rounds.get(other.name, (0, bucket)) for other in earlier)
         turn = max((at + (of not in (bucket, None)) for at, of in before), default=0)
         # A write waits for the step's checks, and the reads before it must not wait with it.
@@ -64,17 +73,18 @@ def cut(
         group = None
         if bucket and inherited:
             turn += (turn + (bucket is not SHARED)) % 2  # the buckets take the odd turns
-            group = groups.setdefault((turn, bucket), Group(Site.HOST, section=bucket.section))
+            group = groups.setdefault((turn, bucket), Group(Site.HOST))
             if bucket is not SHARED or any(tensor.name in buckets for tensor in op.inputs):
                 buckets.update(dict.fromkeys((tensor.name for tensor in op.outputs), inherited))
         else:  # it runs where each bucket does, which then has no need to wait for the host
             tf_graphs.set_device(op, "")
         # What is repeated comes after its inputs, wherever it runs.
         rounds[op.name] = turn, bucket
-        read = [t.name for t in op.inputs] + [f"^{other.name}" for other in op.control_inputs]
-        made = [t.name for t in op.outputs] + [f"^{op.name}"]
-        edges = ([values.setdefault(name, Value(name)) for name in own] for own in (read, made))
-        nodes.append(Node(op.name, next(edges), next(edges), group))
+        read = [values.setdefault(tensor.name, Value(tensor.name)) for tensor in op.inputs]
+        read += [values.setdefault(o.name, Value.control(o.name)) for o in op.control_inputs]
+        made = [values.setdefault(tensor.name, Value(tensor.name)) for tensor in op.outputs]
+        made.append(values.setdefault(op.name, Value.control(op.name)))
+        nodes.append(Node(op.name, read, made, group))
     effects = {n for n, op in zip(nodes, operations, strict=True) if tf_graphs.is_stateful(op)}
     op_spans = {group: bucket for (_, bucket), group in groups.items()}
     subgraphs = (step for step in make_steps(nodes, [], effects) if isinstance(step, Subgraph))

@@ -125,7 +125,7 @@ class Graph:
             for v in terms
         ]
         self.results = self.wanted[: 1 if updates else None]
-        plan = schedule(steps, layout, self.given, self.results, policy, updates=parts)
+        plan = schedule(steps, layout, self.given, self.results, policy, HOST, parts)
         # Any estimate of the subgraphs' times must give a sound order, however wrong it is.
         choose = random.Random(0)
         guess = functools.cache(lambda subgraph: 10 ** choose.uniform(-3, 0))
