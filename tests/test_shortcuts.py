@@ -8,7 +8,7 @@ import pytest
 from replicate import model as model_module
 from replicate._compat import keras_variables, tf_transfers
 from replicate.diagnostics import check, shortcut_trial
-from replicate.driver import batch_run, calls, planner, precompile
+from replicate.driver import batch_run, memo, planner, precompile, traffic
 from replicate.feeding import prefetch, weight_cache
 from replicate.lowering import compile_cache, cuda
 from replicate.parameters import wide_layers
@@ -62,7 +62,7 @@ def spy_on_shortcuts(monkeypatch):
 
     spy(Shortcut.SENDS, tf_transfers, "send")
     spy(Shortcut.ORDER, planner, "ordered")
-    spy(Shortcut.PACKING, calls, "_traffic", lambda args, _: args[0].policy.packs)
+    spy(Shortcut.PACKING, traffic, "of", lambda args, _: args[1].policy.packs)
     spy(Shortcut.PEER_SUMS, scheduler, "all_reduce")
     spy(Shortcut.POOLED_MOMENTS, batch_norm, "cast_apart")
     spy(Shortcut.PREFETCH, prefetch.Prefetcher, "inputs", gave_something)
@@ -75,7 +75,7 @@ def spy_on_shortcuts(monkeypatch):
     spy(Shortcut.COMPILE_CACHE, compile_cache, "open_for")
     spy(Shortcut.DIRECT_LAUNCH, cuda, "launching_directly")
     spy(Shortcut.SHORT_BATCH, step_function.StepFunction, "_unoptimised")
-    spy(Shortcut.PLAN_CACHE, calls, "_capture", lambda args, _: args[0].planners)
+    spy(Shortcut.PLAN_CACHE, memo.Memo, "forget_the_oldest")
     spy(Shortcut.RETRACE, tracer, "Comparison")
     spy(Shortcut.BLOCKS, wide_layers, "cut_of", gave_something)
     spy(Shortcut.LAZY_INIT, keras_variables, "fill_at_first_use")

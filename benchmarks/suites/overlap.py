@@ -51,7 +51,7 @@ def speed_up(devices: list[str], name: str, place: str) -> float:
     case, stand_in = CASES[name], STAND_INS["Even"]
     options = {**case.options, "weights_device": place}
     model = peers.compiled(peers.ours, case.build, devices[: case.gpus], True, "mse", **options)
-    slices = len(model._engine.layout.slices)
+    slices = len(model._engine.target.layout.slices)
     batch = stand_in.batch(slices * stand_in.rows(SIZE) // case.cut)
     matmul = stand_in.become(NVLINK, SIZE, case.cut)[1]
     step = statistics.median(timing.run(model, batch, 3 if case.cut == 1 else 12))

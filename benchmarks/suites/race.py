@@ -86,7 +86,7 @@ def emulated(devices: list[str], names: list[str], stem: Path) -> tuple[Gains, l
 
 
 def predicted(model: Any, machine: Any, matmul: float, rows: int) -> float:
-    work = model._steps.last_training().with_rows(rows * len(model._engine.layout.devices))
+    work = model._steps.last_training().with_rows(rows * len(model._engine.target.layout.devices))
     estimate = paper.estimate(model._engine, work)
     program = estimate.program
 
@@ -98,7 +98,7 @@ def predicted(model: Any, machine: Any, matmul: float, rows: int) -> float:
 
 def one_step(stand_in: StandIn, model: keras.Model, path: Path) -> None:
     machine, size = PCIE, stand_in.sizes[-1]
-    batch = stand_in.batch(len(model._engine.layout.devices) * stand_in.rows(size))
+    batch = stand_in.batch(len(model._engine.target.layout.devices) * stand_in.rows(size))
     stand_in.become(machine, size)
     model.train_on_batch(*batch)  # traces it
     spans = fakegpu.timeline(lambda: model.train_on_batch(*batch))

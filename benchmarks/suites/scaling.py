@@ -19,8 +19,8 @@ from replicate.ir.graph import Subgraph, Way
 from replicate.ir.layout import Layout
 
 GPUS, ROWS, ARITHMETIC = 8, 64, 0.1
-# A worker sums on one thread. In the suite `cluster`, that sends 4 MB in about 6.2 ms of CPU time.
-OVER_TCP = 4e6 / 6.2e-3
+# A worker sums on one thread. In the suite `cluster`, that sends 4 MB in about 5.9 ms of CPU time.
+OVER_TCP = 4e6 / 5.9e-3
 NETWORK = Network(workers=64, rate=OVER_TCP, latency=100e-6, message=10e-6)
 NETWORKS = {
     "10 Gbit/s or more, at the measured rate": NETWORK,
@@ -51,7 +51,7 @@ def shares_of_ideal(devices: list[str]) -> list[list[Any]]:
     for sync in BATCH_NORM.values():
         engine = Engine(template, Options(layout, sync_batch_norm=sync), Imagined())
         work = paper.declared(engine, jit_compile=True).with_rows(rows)
-        estimates.append(paper.estimate(engine, work, engine.options))
+        estimates.append(paper.estimate(engine, work))
 
     def share(estimate: Estimate, network: Network) -> str:
         guess, first = estimate.program.seconds, estimate.plan.on(devices[0])

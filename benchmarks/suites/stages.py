@@ -16,6 +16,7 @@ from benchmarks.report import Bench
 from benchmarks.workloads import Workload, classifier, transformer
 from replicate.driver import preview
 from replicate.lowering import stage_cuts
+from replicate.parameters.wide_layers import UNLIMITED
 from replicate.plan import stage_balance
 
 
@@ -95,10 +96,10 @@ def seconds_of(layer: keras.Layer, rows: int, rounds: int) -> float:
 
 def cut_quality(bench: Bench) -> None:
     model, rows = keras.applications.ResNet50(weights=None), []
-    traced, sharding = preview.traced(model)
+    traced, sharding = preview.traced(model, UNLIMITED)
     seconds = {s: seconds_of(s.layer, 8, bench.rounds) for s in traced.recorder.spans[1:]}
     for count in 2, 4, 8:
-        chosen = stage_cuts.stage_ends(count, 8, traced, sharding)
+        chosen = stage_cuts.stage_ends(count, 8, UNLIMITED, traced, sharding)
         elapsed = (sum(t for span, t in seconds.items() if span.start < end) for end in chosen)
         ends = [0, *elapsed, sum(seconds.values())]
         heaviest = max(stop - start for start, stop in itertools.pairwise(ends))

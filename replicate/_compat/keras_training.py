@@ -14,6 +14,7 @@ from replicate._compat.keras_graphs import is_stock
 from replicate.util.changes import Scope, current, overridden
 
 METRIC_FUNCTION = "_fn"  # A metric that wraps a function keeps it under this name.
+JIT_COMPILE = "_jit_compile"  # None until it is chosen
 COMPILED_STATE = ("_run_eagerly", "_compile_loss", "_compile_metrics", "_loss_tracker")
 
 
@@ -38,10 +39,6 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
 def allows_xla() -> bool:
     """Tell whether XLA may be used. It may not under op determinism, or on Apple's GPUs."""
     return model_supports_jit(keras.layers.Identity(name="any"))
-
-
-def has_chosen_xla(model: keras.Model) -> bool:
-    return bool(vars(model).get("_jit_compile"))
 
 
 def chooses_xla_by_itself(model: keras.Model) -> bool:

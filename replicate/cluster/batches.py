@@ -114,8 +114,8 @@ def _can_stay(x: Any, rows: list[int], kind: str, engine: Engine) -> bool:
     """Tell whether each process holds just the inputs that its devices will be given."""
     template = engine.template
     return (
-        engine.rows_by_process(sum(rows)) == rows
-        and all(engine.slices(sum(rows)).sizes)
+        engine.target.rows_by_process(sum(rows)) == rows
+        and all(engine.target.slices(sum(rows)).sizes)
         and not template.run_eagerly
         and all(is_stock_method(template, name) for name in (f"{kind}_step", "compute_metrics"))
         and all(

@@ -1,7 +1,6 @@
 """Join this process to a cluster."""
 
 import dataclasses
-import functools
 import hashlib
 import os
 import uuid
@@ -22,8 +21,6 @@ from replicate.cluster.saves import Saves
 from replicate.saving import file_claims
 from replicate.util import devices, limits
 from replicate.util.notices import warn
-
-_joined: list[ClusterGroup] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,19 +54,20 @@ def join_cluster(*, sharded: bool = False, timeout: float = 300, slurm: bool = F
     devices.check_backend()
     limits.check_seconds("timeout", timeout)
     limits.check_flags(sharded=sharded, slurm=slurm)
-    if _joined:  # a second call keeps the connection, and sets `sharded` for later models
-        connection, saves = _joined[0].connection, _joined[0].saves
+    # A second call keeps the connection, and sets `sharded` for later models.
+    if isinstance(group := model.process_group(), ClusterGroup):
+        connection, saves = group.connection, group.saves
     elif joined := _join(slurm, float(timeout)):
         connection, saves = Connection(joined), Saves(joined)
     else:
         return Worker(0, 1)
-    _joined[:] = [ClusterGroup(connection, saves, sharded)]
-    model.wrap_with(functools.partial(ClusterModel, process_group=_joined[0]))
+    model.join(ClusterModel, ClusterGroup(connection, saves, sharded))
     return Worker(connection.index, connection.count)
 
 
 def liveness() -> Liveness | None:
-    return _joined[0].connection.liveness if _joined else None
+    group = model.process_group()
+    return group.connection.liveness if isinstance(group, ClusterGroup) else None
 
 
 def _join(slurm: bool, timeout: float) -> Liveness | None:

@@ -15,8 +15,8 @@ from keras import callbacks
 from replicate._compat import keras_loops, keras_saving
 from replicate.cluster import agreement, batches, settings, state
 from replicate.cluster.process_group import ClusterGroup
-from replicate.driver.options import Options
-from replicate.emit.process_group import ProcessGroup
+from replicate.driver.engine import Engine
+from replicate.emit.process_group import ALONE
 from replicate.model import ParallelModel
 from replicate.parameters.optimizer_state import optimizers_of
 from replicate.steps import loops, routing
@@ -35,19 +35,15 @@ _COUNTS = "epochs", "initial_epoch", "steps_per_epoch", "validation_freq"
 
 
 class ClusterModel(keras_loops.SeesItsData, ParallelModel):
-    def __init__(
-        self, template: keras.Model, options: Options, process_group: ClusterGroup
-    ) -> None:
-        self.__dict__.update(
-            _connection=process_group.connection, _sharded=process_group.sharded, _in_call=False
-        )
-        self.__dict__.update(_group=process_group, _calls_compared=set(), _steps_taken=0)
-        super().__init__(template, options, process_group)
-        # A shard's predictions are its own business.
-        alone = process_group.sharded and ParallelModel(template, options, ProcessGroup())
-        if alone:  # `"auto"` may move the weights, and this one must not move them back.
-            alone._engine.placement = self._engine.placement
-        self.__dict__.update(_alone=alone)
+    def __init__(self, engine: Engine) -> None:
+        group = engine.process_group
+        assert isinstance(group, ClusterGroup)
+        self.__dict__.update(_group=group, _connection=group.connection, _sharded=group.sharded)
+        self.__dict__.update(_in_call=False, _calls_compared=set(), _steps_taken=0, _alone=None)
+        super().__init__(engine)
+        if group.sharded:  # A shard's predictions are its own business.
+            follower = Engine(engine.template, engine.asked, ALONE, leader=engine)
+            self.__dict__.update(_alone=ParallelModel(follower))
 
     def call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if keras_saving.is_exporting():
@@ -180,7 +176,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
         everyones = self._connection.meet("the start of a call", built, epoch)
         built, epoch = everyones[0].tolist()
         setattr(self, keras_loops.RESUME_EPOCH, epoch or None)
-        with tf.device(self._engine.layout.host):
+        with tf.device(self._engine.host):
             for i, optimizer in enumerate(optimizers):
                 if built >> i & 1 and not optimizer.built:
                     optimizer.build(self.trainable_variables)

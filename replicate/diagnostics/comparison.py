@@ -13,7 +13,7 @@ from replicate.diagnostics.few_steps import FewSteps
 from replicate.diagnostics.observations import GRADIENTS, Observation, epsilon
 from replicate.diagnostics.one_step import BackwardPass, ForwardPass
 from replicate.diagnostics.sides import OnReplicas, Side
-from replicate.driver.options import Request
+from replicate.driver.calls import Request
 from replicate.model import ParallelModel
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_in, optimizers_of
@@ -53,12 +53,12 @@ class _Verification:
         most = min(template.steps_per_execution, few_steps.MOST_IN_ONE_STEP)
         stack.enter_context(overridden(template, steps_per_execution=most))
         self._calls = self._build()
-        self._epsilon = _coarsest_rounding(template, parallel._engine.layout.devices)
+        self._epsilon = _coarsest_rounding(template, parallel._engine.target.layout.devices)
         self._saved = stack.enter_context(SavedState(template))
         self._save_state()
 
     def report(self) -> report.Report:
-        if self._parallel._engine.options.normalizes_slices and layer_traits.trains_batch_norm(
+        if self._parallel._engine.target.normalizes_slices and layer_traits.trains_batch_norm(
             self._template
         ):
             self._remarks.append(
@@ -96,7 +96,7 @@ class _Verification:
 
         try:
             with self._on_paper(), routing.of_template(engine, Request()):
-                trace.finish_building(template, call, self._x, device=engine.layout.host)
+                trace.finish_building(template, call, self._x, device=engine.host)
         except trace.Untraceable as failure:
             if not self._trains or is_stock_method(template, "train_step"):
                 raise failure.__cause__ or failure from None

@@ -13,7 +13,6 @@ from replicate.diagnostics.observations import CHANGES, Observation
 from replicate.diagnostics.sides import Side
 from replicate.feeding import lookahead
 from replicate.parameters import layer_traits
-from replicate.steps import short_batches
 from replicate.steps.keras_steps import is_stock_method
 from replicate.tracing.tensors import Nest, leading_size, tensors_in
 
@@ -55,7 +54,7 @@ class FewSteps:
             batches = iter(dataset)
         if is_stock_method(self._template, f"make_{kind}_function"):
             batches = lookahead.Batches(batches, dataset.element_spec)
-        with lookahead.in_loop(self._template, None), short_batches.in_loop(False):
+        with lookahead.in_loop(lookahead.Loop(self._template)):
             yield batches
 
 

@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from replicate._compat import tf_devices, tf_functions, tf_transfers
 from replicate.emit import links, streams
-from replicate.emit.process_group import ProcessGroup
+from replicate.emit.process_group import ALONE
 from replicate.tuning.trials import quickest
 from replicate.update.apply import OptimizerApply
 from replicate.util import devices, units
@@ -32,7 +32,7 @@ _SIDE = 1024  # of the matrices that are multiplied and updated
 
 def seconds_of(run: Callable[[], object]) -> float:
     run()
-    return quickest(run, ProcessGroup(), seconds=0.05)
+    return quickest(run, ALONE, seconds=0.05)
 
 
 def print_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

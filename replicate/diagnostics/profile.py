@@ -15,7 +15,7 @@ from replicate.diagnostics.arguments import check_parallel
 from replicate.diagnostics.profile_report import Profile, Timings, report
 from replicate.driver.engine import Engine
 from replicate.emit.errors import is_for_want_of_memory
-from replicate.emit.process_group import ProcessGroup
+from replicate.emit.process_group import ALONE
 from replicate.estimates import out_of_memory
 from replicate.feeding import borrowed_batches
 from replicate.model import ParallelModel
@@ -77,7 +77,11 @@ def profile(
         if parallel._must_choose():
             parallel._choose(batch, spec)
             parallel.train_function = None  # It may have been traced under other settings.
-        gpus = [device for device in tf_devices.memory_limits() if device in engine.layout.devices]
+        gpus = [
+            device
+            for device in tf_devices.memory_limits()
+            if device in engine.target.layout.devices
+        ]
         trial = stack.enter_context(trials.Trial(parallel, batch, spec, engine.process_group))
         whole = trial.seconds(
             parallel._new_training_step(),
@@ -96,12 +100,12 @@ def profile(
     )
     trained = sum(map(bytes_of, parallel.trainable_weights))
     rows = work.rows or 1
-    fewest = min(engine.slices(rows).sizes)
-    return report(timings, peaks, engine.options, rows, fewest, trained, one_gpu)
+    fewest = min(engine.target.slices(rows).sizes)
+    return report(timings, peaks, engine.target, rows, fewest, trained, one_gpu)
 
 
 def _waits_for_batch_norm(engine: Engine) -> bool:
-    is_whole = not engine.options.normalizes_slices and len(engine.slices(0).sizes) > 1
+    is_whole = not engine.target.normalizes_slices and engine.target.divides_batches
     return is_whole and layer_traits.trains_batch_norm(engine.template)
 
 
@@ -156,13 +160,17 @@ def _on_one_gpu(parallel: ParallelModel, batch: Nest) -> float | str:
     It is timed on one replica's rows, with copies of the variables.
     """
     engine, template = parallel._engine, parallel.template
-    device, variables = engine.layout.devices[0], step_state.variables_of(template)
+    device, variables = engine.target.layout.devices[0], step_state.variables_of(template)
     if sum(map(bytes_of, variables)) > tf_devices.memory_limits().get(device, float("inf")):
         return "one cannot hold the model"
     layers, rows = keras_graphs.layers_in(template), leading_size(tensors_in(batch)[0])
     graph = keras_graphs.functional_of(template)
     is_fixed = layer_traits.rnn_states(layers) or (graph and graph.inputs[0].shape[0])
-    own = rows if is_fixed else sum(engine.slices(rows).sizes[: engine.layout.micro_batches])
+    own = (
+        rows
+        if is_fixed
+        else sum(engine.target.slices(rows).sizes[: engine.target.layout.micro_batches])
+    )
     compiled = bool(parallel._steps.jit_compile) and device.startswith("GPU")
     compiled = compiled and all(map(xla_support.supports_xla, layers))
     step = tf.function(
@@ -177,7 +185,7 @@ def _on_one_gpu(parallel: ParallelModel, batch: Nest) -> float | str:
         ):
             share = tf.nest.map_structure(lambda part: _first_rows(part, rows, own), batch)
             step(share)
-            return trials.quickest(lambda: step(share), ProcessGroup()) * rows / own
+            return trials.quickest(lambda: step(share), ALONE) * rows / own
     except tf.errors.OpError as error:
         logger.info("One device cannot train '%s'.", template.name, exc_info=True)
         if is_for_want_of_memory(error):

@@ -1,5 +1,6 @@
 """Run a program that takes every shortcut, and compare it with plain Keras on the CPU."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import keras
@@ -60,7 +61,9 @@ def compare(gpus: list[str]) -> bool:
     def rows() -> Iterator[list[str]]:
         for title, place in small_model.PLACES.items():
             parallel = small_model.parallel_model(_model, gpus, place)
-            parallel._engine.capacity = parallel._engine.capacity._replace(total=_MEMORY)
+            target = parallel._engine.target
+            small = target.capacity._replace(total=_MEMORY)
+            parallel._engine.use(dataclasses.replace(target, capacity=small))
             for name, got in _program(parallel, "auto"):
                 gaps.append(np.abs(got - want[name]).max() / np.abs(want[name]).max())
                 yield [f"{name}, {title}", f"{gaps[-1]:.1e}"]

@@ -1,6 +1,7 @@
 """Run a model's code on either side of a comparison: on one device, or on the replicas."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,14 +10,15 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import tf_graphs
-from replicate.driver import calls
-from replicate.driver.options import Request
+from replicate.driver import calls, recipe
+from replicate.driver.calls import Mode, Request
 from replicate.driver.tape import recorded_outputs
 from replicate.model import ParallelModel
 from replicate.steps import own_draws, routing, step_state
 from replicate.steps.keras_steps import Steps
 from replicate.steps.step_function import StepFunction
 from replicate.tracing import scratch_traces, trace
+from replicate.tracing.body import Body
 from replicate.tracing.draws import Numbers
 from replicate.tracing.tensors import Nest
 from replicate.util.changes import Scope, current, overridden
@@ -53,7 +55,7 @@ class Side:
             yield
 
     def placed(self) -> Scope:
-        return tf.device(self._engine.layout.devices[0])
+        return tf.device(self._engine.target.layout.devices[0])
 
     def call(self, function: Callable[[Nest], Nest], x: Nest) -> Nest:
         """Run a function that calls the model."""
@@ -102,16 +104,14 @@ class OnReplicas(Side):
 
     def _request(self) -> Request:
         """Ask for the numbers that the steps draw, and compile nothing."""
-        return Request(self._jit_compile, uncompiled=True)
+        return Request(Mode(self._jit_compile), lambda t: dataclasses.replace(t, uncompiled=True))
 
     def call(self, function: Callable[[Nest], Nest], x: Nest) -> Nest:
         try:
-            run = calls.prepare(
-                self._engine, function, (x,), self._request(), self.template, penalties=False
-            )
+            body = Body(self.template, function, (x,), scores=True)
+            return recipe.run(self._engine, self._request(), body, recorded_outputs)
         except (calls.MustRunAsWritten, calls.OtherDevices, trace.Unspreadable):
             return function(x)  # Routing then spreads what it can.
-        return recorded_outputs(run, differentiable=False)
 
     def step(self, name: str, data: Nest) -> Nest:
         return self._steps.run(name, data)

@@ -15,8 +15,9 @@ import tensorflow as tf
 from keras import layers
 
 from replicate.diagnostics import hardware
+from replicate.driver.engine import Engine
 from replicate.driver.options import Options
-from replicate.emit.process_group import ProcessGroup
+from replicate.emit.process_group import ALONE
 from replicate.ir.layout import Layout
 from replicate.model import ParallelModel
 from replicate.parameters import deferred
@@ -33,7 +34,7 @@ def parallel_model(build: Callable[[], keras.Model], gpus: list[str], place: str
     options = Options(Layout(hardware.HOST, tuple(zip(gpus))))
     with tf.device(hardware.HOST), deferred.initial_values():
         template = build()
-    return ParallelModel(template, options.with_weights_on(place), ProcessGroup())
+    return ParallelModel(Engine(template, options.with_weights_on(place), ALONE))
 
 
 def _convolutional() -> keras.Model:

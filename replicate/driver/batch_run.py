@@ -1,17 +1,18 @@
 """Take one batch through a program: feed it, run it, and assign what it changed."""
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_calls, keras_variables, tf_tapes
+from replicate._compat import keras_calls, keras_variables, tf_graphs, tf_tapes
 from replicate.driver import explain, plain_ops
 from replicate.driver.planner import Planner
+from replicate.driver.target import Target
 from replicate.emit.emitter import Executable, Values
-from replicate.emit.process_group import ProcessGroup
 from replicate.emit.slices import Slices
 from replicate.feeding.prefetch import SOURCE, Prefetched
 from replicate.feeding.weight_cache import WeightCache
@@ -34,11 +35,10 @@ from replicate.tracing.tensors import (
     unpack,
 )
 from replicate.tracing.trace import Trace
-from replicate.update import device_functions
 from replicate.update.apply import OptimizerApply, tensors_of
 from replicate.update.traced_update import TracedUpdate
 from replicate.util import devices
-from replicate.util.notices import ON_ONE_DEVICE, Notices
+from replicate.util.notices import Notices, OnOneDevice
 
 
 class Lowered(NamedTuple):
@@ -48,11 +48,9 @@ class Lowered(NamedTuple):
     trace: Trace  # It is the program's own, or a later one that computes the same.
     inputs: Inputs
     slices: Slices
-    twin: int = 0  # Any twin but the first assigns nothing.
-
-    def as_twin(self, number: int, layout: Layout) -> "Lowered":
-        """Return the same call as one of several that run side by side, on those devices."""
-        return self._replace(planner=self.planner.on(layout), twin=number)
+    target: Target
+    why_recompute: str  # if lowering has turned that on
+    is_new: bool = False  # Its program was made for this call.
 
     def shapes(self, steps: Sequence[Step], own: int) -> ConcreteShapes:
         """Return the shapes in those steps, for a slice with so many rows."""
@@ -74,29 +72,34 @@ class Forward(NamedTuple):
     sources: dict[str, tf.Tensor]
 
 
+@dataclasses.dataclass
+class StepRecord:
+    """What one trace of a step shares with its calls, and gathers from them."""
+
+    outermost: tf.Graph | None = None  # the step's graph, if Python alone calls it
+    prefetched: dict[int, Prefetched] = dataclasses.field(default_factory=dict)  # by tensors' ids
+    obstacle_to_prefetch: str = "the next batch is not known"
+    called: set[str] = dataclasses.field(default_factory=set)  # the layers, by name
+    runs: list["BatchRun"] = dataclasses.field(default_factory=list)
+    of_weights: set[tf.Operation] = dataclasses.field(default_factory=set)  # gradients, and on
+
+
 class BatchRun:
     """This runs one program on one batch. Call its methods under the host's device scope."""
 
     def __init__(
-        self,
-        lowered: Lowered,
-        process_group: ProcessGroup,
-        notices: Notices,
-        weight_cache: WeightCache,
-        prefetched: dict[int, Prefetched],
+        self, lowered: Lowered, notices: Notices, weight_cache: WeightCache, record: StepRecord
     ) -> None:
-        """It takes the inputs that it splits out of `prefetched`, which has them by their ids."""
-        planner, trace, inputs, slices, _ = self.lowered = lowered
-        self.planner, self._trace, self._program = planner, trace, planner.program
-        self._slices, self._process_group, self._notices, self._weight_cache = (
-            slices,
-            process_group,
-            notices,
-            weight_cache,
-        )
+        self.lowered, self.planner, self.target = lowered, lowered.planner, lowered.target
+        self._trace = trace = lowered.trace
+        self._program, self._slices = lowered.planner.program, lowered.slices
+        self._notices, self._weight_cache, self._record = notices, weight_cache, record
         self._variables = {tensor.name: v for v, tensor in trace.variables.inputs.values()}
         self.executable: Executable | None = None  # of its first plan
-        self._prefetched = prefetched
+        given = lowered.inputs.tensors
+        # A conditional or a function in the step may not run, and would leave nothing for the next.
+        is_sure = all(tf_graphs.is_tracing(t.graph) for t in given if id(t) in record.prefetched)
+        self._prefetched = record.prefetched if is_sure else {}
         self.given: Values = {}  # what the first plan starts from
         scope = keras_calls.stateless_scope()
         self.frozen = {
@@ -104,19 +107,19 @@ class BatchRun:
             for name, variable in self._variables.items()
             if not variable.trainable and (not scope or scope.get_current_value(variable) is None)
         }
-        _check_rnn_rows(trace.rnn_states, slices.rows)
-        self._fed = dict(
-            zip((t.name for t in trace.stand_ins.placeholders), inputs.tensors, strict=True)
-        )
+        _check_rnn_rows(trace.rnn_states, self._slices.rows)
+        self._fed = dict(zip((t.name for t in trace.stand_ins.placeholders), given, strict=True))
         lying = {name: devices.short_name(t.device) for name, t in self._fed.items() if t.device}
-        self.places = {name: on for name, on in lying.items() if on in planner.layout.devices}
+        self.places = {name: on for name, on in lying.items() if on in self.target.layout.devices}
         self.places |= {name: owners.of(variable) for name, variable in self._variables.items()}
         self._fed |= {name: _read(variable) for name, variable in self._variables.items()}
         self._fed |= {inner.name: outer for outer, inner in trace.graph.captures}
         tf_tapes.note_variables_of(trace.graph)
+        if not tf.executing_eagerly():
+            record.runs.append(self)
 
-    def forward(self, differentiable: bool) -> Forward:
-        """Run the call, and assign the variables that it changes."""
+    def forward(self, differentiable: bool, assigns: bool) -> Forward:
+        """Run the call. Unless it `assigns`, the variables that it changes are left alone."""
         results = self._program.results
         count, updates = len(tensors_in(self._trace.outputs)), len(self._trace.variables.updates)
         given = results[:count] + results[count + updates :]
@@ -126,11 +129,15 @@ class BatchRun:
         learning = {name: tensor for name, tensor in sources.items() if name not in self.frozen}
         watched = [name for name, tensor in learning.items() if tf_tapes.is_recorded([tensor])]
         with_slopes = list(filter(ops.is_differentiable, given))
-        later = self.planner.derivative(with_slopes, watched) if watched and with_slopes else None
+        later = (
+            self.planner.derivative(self.target, with_slopes, watched)
+            if watched and with_slopes
+            else None
+        )
         values = self._values()
         self.given = dict(values)
         keep = not tf.executing_eagerly() or tf_tapes.is_followed(list(learning.values()))
-        found = self._first(results, values, keep, later)
+        found = self._first(results, values, keep, later, assigns=assigns)
         values |= self.given
         found = list(map(self._with_known_rows, found[:count] + found[count + updates :], given))
         left = len(tensors_in(self._trace.left))
@@ -195,7 +202,7 @@ class BatchRun:
             names.get(id(w)) or names.get(id(keras_variables.storage(w).handle), "")
             for w in weights
         ]
-        derivative = self.planner.derivative([loss], list(filter(None, sources)))
+        derivative = self.planner.derivative(self.target, [loss], list(filter(None, sources)))
         seeded = {self.slot(derivative.seeds[0]): tf.cast(seed, loss.dtype)}
         return sources, derivative, self._values() | seeded
 
@@ -204,13 +211,13 @@ class BatchRun:
 
     def owner(self, name: str) -> str:
         """Return the device that gives a placeholder's value, and takes its gradient."""
-        return self.places.get(name, self.planner.layout.host)
+        return self.places.get(name, self.target.layout.host)
 
     def total(self, name: str, terms: Sequence[Gradient]) -> Gradient | None:
         with tf.device(self.owner(name)):
             total = add_up(terms)
         if name in self._variables and total is not None and tf.is_symbolic_tensor(total):
-            device_functions.of_weights.add(total.op)
+            self._record.of_weights.add(total.op)
         return total
 
     def _values(self) -> Values:
@@ -236,17 +243,24 @@ class BatchRun:
         keep: bool,
         later: Derivative | None = None,
         update: tuple[TracedUpdate, list[tf.Tensor]] | None = None,
+        assigns: bool = True,
     ) -> list[tf.Tensor]:
         ahead = self._feed_prefetched(values)
         executable = self.planner.executable(
-            wanted, values, first=True, later=later, update=update, next_batch=tuple(ahead)
+            self.target,
+            wanted,
+            values,
+            first=True,
+            later=later,
+            update=update,
+            next_batch=tuple(ahead),
         )
         self.executable = executable
         explain.give_notices(self._program, executable.plan, self._slices, self._notices)
         found = self._run(executable, values, keep)
         for slot, prefetched in ahead.items():
             prefetched.store([values[own] for own in executable.plan.ahead[slot]])
-        updates = [] if self.lowered.twin else self._trace.variables.updates.values()
+        updates = self._trace.variables.updates.values() if assigns else []
         first = len(tensors_in(self._trace.outputs))
         for (variable, _), value in zip(updates, found[first:], strict=False):
             with tf.device(owners.of(variable)):
@@ -264,7 +278,7 @@ class BatchRun:
                 with tf.device(SOURCE):
                     problem = "Expected an entry for each row of the batch."
                     tf.debugging.assert_equal(leading_size(whole), rows, problem)
-                places = zip(prefetched.slices(), self.planner.layout.devices, strict=True)
+                places = zip(prefetched.slices(), self.target.layout.devices, strict=True)
                 for part, (tensor, device) in enumerate(places):
                     tensor.set_shape([None, *whole.shape[1:]])
                     values[Slot(split, part, device)] = tensor
@@ -276,14 +290,14 @@ class BatchRun:
         """Run a further plan, from the values that earlier ones left."""
         for outer, inner in self._program.trace.graph.captures:
             values.setdefault(self.slot(inner), outer)
-        executable = self.planner.executable(wanted, values, first=False)
+        executable = self.planner.executable(self.target, wanted, values, first=False)
         return self._run(executable, values, keep)
 
     def under_pfor(
         self, wanted: list[tf.Tensor], values: Values, sources: dict[str, tf.Tensor]
     ) -> list[tf.Tensor]:
         """Run a further plan, in ops that tapes can follow once `pfor` has made them anew."""
-        if self._process_group.count > 1:
+        if self.target.process_group.count > 1:
             raise ValueError(
                 f"The workers cannot take a gradient under `pfor`: {plain_ops.WAY_OUT}."
             )
@@ -292,7 +306,7 @@ class BatchRun:
                 f"The gradient of '{self._trace.recorder.spans[0].layer.name}' is taken under "
                 "`pfor`, which keeps no op's device, so it runs on one. The result is one "
                 f"device's. To spread it, {plain_ops.WAY_OUT}.",
-                about=ON_ONE_DEVICE,
+                about=OnOneDevice(),
             )
         if not (obstacle := plain_ops.obstacle(self._program, self._slices)):
             return self._as_plain_ops(wanted, sources)
@@ -312,15 +326,17 @@ class BatchRun:
 
         As it runs on one device, it uses one slice if it can.
         """
-        layout, slices, given = self.planner.layout, self._slices, self.given
+        layout, slices, given = self.target.layout, self._slices, self.given
         if not plain_ops.differs_by_slice(self._program):
             layout, slices = Layout(layout.host, layout.replicas[:1]), Slices(slices.rows, 1)
             given = {slot: t for slot, t in given.items() if slot.part is None}
             given |= self._of_each_slice(slices)
         captured = {inner.name: outer for outer, inner in self._program.trace.graph.captures}
         values = given | {Slot(n, None, self.owner(n)): t for n, t in (captured | sources).items()}
-        executable = plain_ops.executable(self.planner, layout, wanted, values)
-        return executable.run(values, slices, self._process_group, keep=True)
+        executable = plain_ops.executable(
+            self._program, layout, self.target.results_on, wanted, values
+        )
+        return executable.run(values, slices, self.target.process_group, keep=True)
 
     def _run(self, executable: Executable, values: Values, keep: bool) -> list[tf.Tensor]:
         for flat_parameter, slots in executable.plan.cached.items():
@@ -331,7 +347,9 @@ class BatchRun:
             weights = [self._fed[name] for name in names]
             copies = self._weight_cache.tensors(flat_parameter, variables, weights)
             values.update(zip(slots, copies, strict=True))
-        return executable.run(values, self._slices, self._process_group, keep)
+        graph = self._record.outermost
+        is_outermost = graph is not None and tf_graphs.is_tracing(graph)
+        return executable.run(values, self._slices, self.target.process_group, keep, is_outermost)
 
     def _with_known_rows(self, tensor: tf.Tensor, traced: tf.Tensor) -> tf.Tensor:
         rows, shape = self._slices.rows, self._program.partitioner.shapes.get(traced.name)

@@ -1,6 +1,10 @@
 """Hold a traced call's weights against the memory of a GPU."""
 
+import dataclasses
+
 from replicate._compat import tf_devices
+from replicate.driver.calls import Call
+from replicate.driver.target import Target
 from replicate.emit.errors import OutOfMemory
 from replicate.emit.process_group import ProcessGroup
 from replicate.ir.layout import Layout
@@ -38,14 +42,29 @@ def bytes_on_devices(trace: Trace, differentiated: bool) -> tuple[int, int]:
     return max(total, largest), largest
 
 
+def with_room_for(call: Call, target: Target, trace: Trace) -> tuple[Target, str]:
+    """Turn `recompute` on if one layer is too wide for a GPU, and then give the reason too.
+
+    Generation, and inference under "auto", do so for any model that is too large.
+    """
+    mode, limit = call.spec.mode, target.capacity.total
+    total, widest = bytes_on_devices(trace, mode.differentiated)
+    is_free = mode.is_undivided or (target.auto and not mode.differentiated)
+    needed = total if is_free else widest
+    if needed <= FULL * limit or target.layout.stages > 1 or target.recompute:
+        return target, ""
+    return dataclasses.replace(target, recompute=True), (
+        f"{'The model' if is_free else 'A layer of'} '{call.template.name}' needs "
+        f"{units.size(needed)}, and a GPU has {units.size(limit)}."
+    )
+
+
 def check_each_weight_fits(program: Program, capacity: Capacity, differentiated: bool) -> None:
     """Refuse a weight that no setting could bring onto a GPU."""
     for variable, tensor in program.trace.variables.inputs.values():
         if tensor.name in program.sections:
-            parameter, trains = (
-                program.parameters[tensor.name],
-                differentiated and variable.trainable,
-            )
+            parameter = program.parameters[tensor.name]
+            trains = differentiated and variable.trainable
             size = parameter.elements * item_size(parameter.wire)
             if size * (1 + trains) > capacity.total:
                 message = (

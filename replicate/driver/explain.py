@@ -60,6 +60,13 @@ def subject_of(program: Program, op_name: str) -> str:
     return f"layer '{span.path}'" if span else "the loss or a metric"
 
 
+def of_recompute(reason: str) -> str:
+    return (
+        f"{reason} So it runs with `recompute=True`, a block at a time. The result is the same. "
+        "Pass that argument to silence this."
+    )
+
+
 def of_micro_batches(layer: keras.Layer) -> str:
     return (
         f"With `micro_batches`, layer '{layer.name}' and any other batch norm normalise each "

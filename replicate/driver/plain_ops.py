@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from replicate._compat import tf_gradients, tf_graphs, tf_tapes
-from replicate.driver.planner import Planner
 from replicate.emit.emitter import Computation, Executable, Values
 from replicate.emit.slices import Slices
 from replicate.ir.actions import names_in
@@ -43,13 +42,12 @@ def differs_by_slice(program: Program) -> bool:
 
 
 def executable(
-    planner: Planner, layout: Layout, wanted: Sequence[tf.Tensor], given: Values
+    program: Program, layout: Layout, results_on: str, wanted: Sequence[tf.Tensor], given: Values
 ) -> Executable:
-    program = planner.program
     steps = program.steps(wanted, names_in(given))
     subgraphs = [step for step in steps if isinstance(step, Subgraph)]
     values = list(map(program.value, wanted))
-    plan = schedule(steps, layout, given, values, Policy(), planner.results_on)
+    plan = schedule(steps, layout, given, values, Policy(), results_on)
     kernels: dict[Subgraph | Update, Computation] = {p: _Copier(program, p) for p in subgraphs}
     return Executable(plan, kernels, recompute=False, recorded=True)
 

@@ -1,6 +1,5 @@
-"""Make the plans of one program on one layout, each of them once."""
+"""Make the plans of one program, each of them once."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -9,10 +8,10 @@ from typing import Protocol
 import tensorflow as tf
 
 from replicate._compat import tf_functions
+from replicate.driver.target import Target
 from replicate.emit.emitter import Computation, Executable
 from replicate.ir.actions import Slot, names_in
 from replicate.ir.graph import Site, Step, Subgraph, Update, Value
-from replicate.ir.layout import Layout, Policy
 from replicate.ir.plans import Plan
 from replicate.lowering import chiefs_terms
 from replicate.lowering.autodiff import Derivative, differentiate
@@ -21,7 +20,6 @@ from replicate.lowering.kernels import FunctionCache
 from replicate.lowering.program import Program
 from replicate.plan import omissions
 from replicate.plan.fusion import fused
-from replicate.plan.omissions import Omit
 from replicate.plan.order import ordered
 from replicate.plan.scheduler import schedule
 from replicate.plan.subgraphs import computable
@@ -36,65 +34,45 @@ class UpdateSteps(Hashable, Protocol):
 
 
 class Planner:
+    """Its methods take any target that has the same `for_program()`."""
+
     def __init__(
         self,
         program: Program,
-        layout: Layout,
-        results_on: str,
-        policy: Policy,
+        target: Target,
         jit_compile: bool | str,
         cache: FunctionCache,
-        is_undivided: bool = False,
+        is_undivided: bool,
     ) -> None:
-        self.program, self.layout, self.results_on = program, layout, results_on
-        self.policy, self._cache, self._omit = policy, cache, Omit.NOTHING
-        self._is_undivided, site = is_undivided, Site.DEVICE if is_undivided else Site.SLICES
-        self._compiler = Compiler(program, jit_compile, layout.devices[0], cache, site)
+        self.program, self._is_undivided = program, is_undivided
+        site, device = Site.DEVICE if is_undivided else Site.SLICES, target.layout.devices[0]
+        self._compiler = Compiler(program, jit_compile, device, cache, site)
+        self._without_xla = Compiler(program, False, device, cache, site)
         forward = [s for s in program.steps(program.results) if isinstance(s, Subgraph)]
         with_loops = (p for p in forward if any(map(_saves_inside, program.operations(p))))
         # XLA takes a loop's or a conditional's gradient only if it was traced for XLA.
-        self._for_xla = {
-            subgraph.group for subgraph in with_loops if self._compiler.is_candidate(subgraph)
-        }
+        self._for_xla = {each.group for each in with_loops if not self._compiler.obstacle(each)}
         # Nor can it hand over what a loop saved, so that is computed again.
-        self._recompute = policy.reshard_after_forward or (
-            jit_compile is True and bool(self._for_xla)
-        )
+        self._recompute = target.recompute or (jit_compile is True and bool(self._for_xla))
         self._repeated: set[str] = set()
         self._derivatives: dict[Hashable, Derivative] = {}
         self._executables: dict[Hashable, Executable] = {}
 
-    def variant(self, uncompiled: bool, omit: Omit) -> "Planner":
-        """Return a planner of the same program that uses no XLA, or that leaves work out."""
-        if not uncompiled and not omit:
-            return self
-        other = copy.copy(self)
-        other._omit, other._executables = omit, {}
-        if uncompiled:
-            other._compiler = Compiler(self.program, False, self.layout.devices[0], self._cache)
-            other._repeated = set()
-        return other
-
-    def on(self, layout: Layout) -> "Planner":
-        """Return a planner of the same program, for other devices of the same kind."""
-        if layout == self.layout:
-            return self
-        other = copy.copy(self)
-        other.layout, other._executables = layout, {}
-        return other
-
-    def derivative(self, outputs: Sequence[tf.Tensor], sources: Sequence[str]) -> Derivative:
+    def derivative(
+        self, target: Target, outputs: Sequence[tf.Tensor], sources: Sequence[str]
+    ) -> Derivative:
         key = tuple(tensor.name for tensor in outputs), tuple(sources)
         if key not in self._derivatives:
-            found = differentiate(self.program, outputs, sources, self._for_xla, self._splits)
-            if self.policy.clustered:
+            splits = functools.partial(self._splits, target)
+            found = differentiate(self.program, outputs, sources, self._for_xla, splits)
+            if target.policy.clustered:
                 found.terms = chiefs_terms.agreed(self.program, found.terms)
             self._derivatives[key] = found
         return self._derivatives[key]
 
-    def _splits(self, subgraph: Subgraph) -> bool:
+    def _splits(self, target: Target, subgraph: Subgraph) -> bool:
         """Tell whether others wait for the subgraph's backward pass, and not for all of it."""
-        layout, policy = self.layout, self.policy
+        layout, policy = target.layout, target.policy
         if self._recompute:  # The weights' gradients would need all that a section has let go.
             return False
         if layout.micro_batches > 1:
@@ -104,6 +82,7 @@ class Planner:
 
     def executable(
         self,
+        target: Target,
         wanted: Sequence[tf.Tensor],
         given: Collection[Slot],
         *,
@@ -118,67 +97,78 @@ class Planner:
         comes with the gradients' terms, which it reads.
         """
         traced, terms = update or (None, [])
-        key = _names([*wanted, *terms]), tuple(given), first, id(later), traced, next_batch
-        if key not in self._executables:
-            program, known = self.program, names_in(given)
-            needed = [*wanted, *terms, *(later.tensors if later else [])]
-            steps = self._steps(needed, known, first, fuse=first and not later)
-            now, postponed = computable(steps, known) if later else (steps, [])
-            kernels: dict[Subgraph | Update, Computation] = {}
-            kernels.update(self._compiler.kernels(now, postponed, self._recompute).items())
-            updates = traced.steps(list(map(program.value, terms))) if traced else {}
-            kernels.update(updates.items())
-            values = list(map(program.value, wanted))
-            plan = schedule(
-                now,
-                self.layout,
-                given,
-                values,
-                self.policy,
-                None if self._is_undivided else self.results_on,
-                [*updates],
-                next_batch,
-            )
-            plan = self._finished(plan, kernels, goes_on=bool(later))
-            plan = omissions.without(plan, self._omit) if self._omit else plan
-            logger.debug("A new plan:\n%s", plan)
-            self._executables[key] = Executable(plan, kernels, self._recompute)
+        key = target, _names([*wanted, *terms]), tuple(given), first, id(later), traced, next_batch
+        if key in self._executables:
+            return self._executables[key]
+        program, known = self.program, names_in(given)
+        compiler = self._without_xla if target.uncompiled else self._compiler
+        needed = [*wanted, *terms, *(later.tensors if later else [])]
+        steps = self._steps(target, needed, known, first, fuse=first and not later)
+        now, postponed = computable(steps, known) if later else (steps, [])
+        obstacles = compiler.obstacles([*now, *postponed], self._recompute)
+        updates = traced.steps(list(map(program.value, terms))) if traced else {}
+        kernels: dict[Subgraph | Update, Computation] = {}
+        kernels.update([*compiler.kernels(now, postponed, obstacles).items(), *updates.items()])
+        plan = schedule(
+            now,
+            target.layout,
+            given,
+            list(map(program.value, wanted)),
+            target.policy,
+            results_on=None if self._is_undivided else target.results_on,
+            updates=list(updates),
+            next_batch=next_batch,
+        )
+        plan = self._finished(target, plan, kernels, goes_on=bool(later))
+        plan = omissions.without(plan, target.omit) if target.omit else plan
+        logger.debug("A new plan:\n%s", plan)
+        reasons = [reason for group, reason in obstacles.items() if group.site is not Site.HOST]
+        self._executables[key] = Executable(plan, kernels, self._recompute, reasons)
         return self._executables[key]
 
     def _steps(
-        self, wanted: list[tf.Tensor], known: Collection[str], first: bool, fuse: bool
+        self,
+        target: Target,
+        wanted: list[tf.Tensor],
+        known: Collection[str],
+        first: bool,
+        fuse: bool,
     ) -> list[Step]:
         program, recompute = self.program, self._recompute
         cut = functools.partial(
             program.steps, wanted, known, effects=first, recompute=recompute, fuse=fuse
         )
+        if target.uncompiled or recompute or not target.policy.uses(Shortcut.FUSION):
+            return cut()
         if not first:  # what the forward plan did not save, this one must repeat
             return cut(repeated=self._repeated)
         steps = cut()
         goes_back = any(isinstance(step, Subgraph) and step.group.backward_of for step in steps)
-        compiled = self._compiler.compiled_groups(steps, recompute) if goes_back else set()
-        repeats = compiled and not recompute and self.policy.uses(Shortcut.FUSION)
-        repeated = program.worth_repeating(steps, compiled) if repeats else set()
+        obstacles = self._compiler.obstacles(steps, recompute) if goes_back else {}
+        compiled = {group for group, obstacle in obstacles.items() if not obstacle}
+        repeated = program.worth_repeating(steps, compiled) if compiled else set()
         self._repeated |= repeated
         return cut(repeated=repeated) if repeated else steps
 
     def _finished(
-        self, plan: Plan, kernels: Mapping[Subgraph | Update, Computation], goes_on: bool
+        self,
+        target: Target,
+        plan: Plan,
+        kernels: Mapping[Subgraph | Update, Computation],
+        goes_on: bool,
     ) -> Plan:
         """Return the plan with its packing fused, and its order decided."""
+        policy = target.policy._replace(reshard_after_forward=self._recompute)
         # With packing in it, the first micro-batch would be one program more to compile.
-        alike = self.layout.micro_batches == 1 or self.policy.reshard_after_forward
+        alike = target.layout.micro_batches == 1 or target.recompute
 
         def takes_packing(work: Subgraph | Update) -> bool:
             return kernels[work].compiled and (alike or isinstance(work, Update))
 
-        if self.policy.uses(Shortcut.FUSION):
-            plan = fused(plan, takes_packing, goes_on and not self.policy.reshard_after_forward)
-        checks = {
-            step for step in plan.steps if isinstance(step, Subgraph) and self._is_check(step)
-        }
-        plan = dataclasses.replace(plan, checks=checks, own_sends=self.policy.uses(Shortcut.SENDS))
-        policy = self.policy._replace(reshard_after_forward=self._recompute)
+        if policy.uses(Shortcut.FUSION):
+            plan = fused(plan, takes_packing, goes_on and not target.recompute)
+        checks = {s for s in plan.steps if isinstance(s, Subgraph) and self._is_check(s)}
+        plan = dataclasses.replace(plan, checks=checks, own_sends=policy.uses(Shortcut.SENDS))
         return ordered(plan, self.program.seconds, policy) if policy.uses(Shortcut.ORDER) else plan
 
     def _is_check(self, subgraph: Subgraph) -> bool:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from replicate._compat import keras_variables, tf_graphs
 from replicate.driver.batch_run import BatchRun
-from replicate.emit.process_group import ProcessGroup
+from replicate.emit.process_group import ALONE
 from replicate.ir.actions import Action, Slot
 from replicate.ir.graph import Subgraph, Update
 from replicate.ir.layout import is_gpu
@@ -94,7 +94,7 @@ def _on_zeros(
         assert run.executable
         inputs = list(map(dict(zip(given, tensors, strict=True)).get, action.reads))
         with tf.device(action.device):
-            made = run.executable.perform(action, inputs, run.lowered.slices, ProcessGroup())
+            made = run.executable.perform(action, inputs, run.lowered.slices, ALONE)
         return [tensor for tensor in made if tensor is not None] or [tf.constant(0)]
 
     handle = tf.TensorSpec((), tf.resource)

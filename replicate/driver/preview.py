@@ -4,12 +4,13 @@ With stages, that tells at once whether the cuts are possible, and which stage r
 """
 
 import bisect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 
 import keras
 import tensorflow as tf
 
 from replicate._compat import keras_calls, keras_graphs, tf_graphs
+from replicate.driver.target import Target
 from replicate.lowering import stage_cuts
 from replicate.parameters.wide_layers import Capacity
 from replicate.sharding.fixed_point import propagate
@@ -66,20 +67,15 @@ def _stand_in(declared: keras.KerasTensor) -> Nest:
     )
 
 
-def stages_of_weights(
-    model: keras.Model,
-    stages: int | Sequence[str],
-    rows: int,
-    capacity: Capacity,
-    before: Mapping[Hashable, int],
-) -> dict[Hashable, int]:
+def stages_of_weights(model: keras.Model, target: Target) -> dict[Hashable, int]:
     """Return the stage of each of the trace's `first_uses`. Refuse cuts that cannot be made.
 
-    Weights that had a stage `before` keep it.
+    Weights that have a stage keep it.
     """
+    stages, capacity = target.stages, target.capacity
     if not (found := traced(model, capacity)):
         return {}
     stage_cuts.check_no_stage_is_empty(stages, found[0])
-    ends = stage_cuts.stage_ends(stages, rows, capacity, *found)
-    ends = stage_cuts.around_weights(ends, before, found[0])
+    ends = stage_cuts.stage_ends(stages, target.rows_of_a_slice, capacity, *found)
+    ends = stage_cuts.around_weights(ends, dict(target.weights.stages), found[0])
     return {key: bisect.bisect_right(ends, at) for key, at in found[0].first_uses().items()}

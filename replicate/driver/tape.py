@@ -24,9 +24,9 @@ BackwardFunction = Callable[[Gradient], Sequence[Gradient | None]]
 Attach = Callable[[tf.Tensor, list[tf.Tensor], BackwardFunction], tf.Tensor]
 
 
-def recorded_outputs(run: BatchRun, differentiable: bool) -> Nest:
+def recorded_outputs(run: BatchRun, differentiable: bool = False, assigns: bool = True) -> Nest:
     """Run the call, and return outputs that an open tape or `tf.gradients` can differentiate."""
-    traced, results, by_products, values, sources = run.forward(differentiable)
+    traced, results, by_products, values, sources = run.forward(differentiable, assigns)
     return run.deliver(Pass(run, values, sources).give(traced, results, by_products))
 
 
@@ -77,7 +77,7 @@ class Pass:
             earlier = [o for o in self.outputs if upstream is None or o.source in upstream]
             # An edge in the graph would have a by-product sent to the host on every step.
             read = [o for o in earlier if is_forward and o.source not in unlinked]
-            with tf.device(result.device or self.run.planner.results_on):
+            with tf.device(result.device or self.run.target.results_on):
                 hidden = tapes.output(traced[i], graph.output(traced[i], result, read), earlier)
                 shown[name] = tf.identity(hidden) if is_forward else hidden
             if is_forward:
@@ -111,12 +111,14 @@ class Pass:
         if not pending or not names:
             return [None] * len(names)
         run = self.run
-        with tf.device(run.planner.layout.host):
-            derivative = run.planner.derivative([output for output, _ in pending], names)
+        with tf.device(run.target.layout.host):
+            derivative = run.planner.derivative(
+                run.target, [output for output, _ in pending], names
+            )
             seeds = [tf.convert_to_tensor(seed) for _, seed in pending]
             for seed, (output, _) in zip(seeds, pending, strict=True):
                 seed.set_shape(output.shape)  # forward mode fails on `ensure_shape` in a graph
-            run.places |= {seed.name: run.planner.results_on for seed in derivative.seeds}
+            run.places |= {seed.name: run.target.results_on for seed in derivative.seeds}
             seeded = dict(zip((seed.name for seed in derivative.seeds), seeds, strict=True))
             sources = self.sources | seeded
             values = self.values | {Slot(n, None, run.owner(n)): s for n, s in seeded.items()}

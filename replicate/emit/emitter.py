@@ -37,17 +37,23 @@ class Executable:
     plan: Plan
     kernels: Mapping[Subgraph | Update, Computation]
     recompute: bool
+    obstacles_to_xla: Sequence[str] = ()  # for each part of the model; empty if it is compiled
     recorded: bool = False  # whether open tapes see its ops
 
     # What each action was last given, less the values.
     specs: dict[Action, list[tf.TensorSpec | None]] = dataclasses.field(default_factory=dict)
 
     def run(
-        self, values: Values, slices: Slices, process_group: ProcessGroup, keep: bool
+        self,
+        values: Values,
+        slices: Slices,
+        process_group: ProcessGroup,
+        keep: bool,
+        is_outermost: bool = False,
     ) -> list[tf.Tensor]:
         """Emit the plan, and add what it computes to `values`.
 
-        Spent values are dropped, unless `keep`.
+        Spent values are dropped, unless `keep`. An outermost graph is one that no other calls.
         """
         last_read = {slot: action for action in self.plan.actions for slot in action.reads}
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -72,7 +78,7 @@ class Executable:
                         values.pop(slot, None)
         if graph:
             keep_running(graph, [values[slot] for slot in self.plan.unread])
-            streams.keep_order(self.plan, emitted)
+            streams.keep_order(self.plan, emitted, is_outermost)
             if self.kernels:
                 guards.note(self.plan, emitted)
         return [values[slot] for slot in self.plan.results]

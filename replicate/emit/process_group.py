@@ -51,3 +51,6 @@ class ProcessGroup:
     def gather(self, tensors: list[tf.Tensor]) -> list[list[tf.Tensor]]:
         """Return every process's tensors, in order."""
         return [tensors]
+
+
+ALONE = ProcessGroup()

@@ -10,7 +10,6 @@ All this only adds waits for earlier actions, so no order can change a result or
 
 import collections
 import itertools
-import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 import tensorflow as tf
@@ -23,14 +22,11 @@ from replicate.ir.plans import Plan
 from replicate.tracing import ops
 from replicate.util import devices
 
-# Graphs of steps that Python runs by themselves, and that no other graph calls.
-outermost: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
-
 _NOT_ON_STREAMS = (tf.int32, tf.resource, tf.string, tf.variant)
 _serials = itertools.count()
 
 
-def keep_order(plan: Plan, emitted: Mapping[Action, range]) -> None:
+def keep_order(plan: Plan, emitted: Mapping[Action, range], is_outermost: bool) -> None:
     """Add the waits that keep the plan's order.
 
     `emitted` has the positions of each action's ops, in the graph that is being traced. It waits
@@ -44,8 +40,8 @@ def keep_order(plan: Plan, emitted: Mapping[Action, range]) -> None:
         live = None if effects is None else live_ops(graph, effects)
         # Sends find their receives by name, so two calls of the graph must never run at once.
         # TensorFlow sees to that for a graph that assigns a variable.
-        takes_turns = effects is not None and (graph in outermost or any(map(_assigns, effects)))
-        emitter = _Order(plan, takes_turns and plan.own_sends, graph in outermost)
+        takes_turns = effects is not None and (is_outermost or any(map(_assigns, effects)))
+        emitter = _Order(plan, takes_turns and plan.own_sends, is_outermost)
         with tf_tapes.stop_recording(), tf.name_scope("order"):
             for action, positions in emitted.items():
                 own = every[positions.start : positions.stop]

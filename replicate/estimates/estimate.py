@@ -4,14 +4,13 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import keras
 import tensorflow as tf
 
 from replicate._compat import keras_graphs
 from replicate.driver.batch_run import Lowered
-from replicate.driver.engine import Engine
 from replicate.emit.emitter import Computation
 from replicate.estimates import lifetimes
 from replicate.estimates.footprint import ACTIVATIONS, OPTIMIZER, WEIGHTS, Footprint
@@ -22,6 +21,7 @@ from replicate.ir.graph import Update, Value
 from replicate.ir.layout import is_gpu
 from replicate.ir.parameters import item_size
 from replicate.parameters import layer_traits
+from replicate.parameters.optimizer_state import slot_bytes
 from replicate.parameters.owners import bytes_of
 from replicate.update.apply import tensors_of
 
@@ -49,43 +49,41 @@ class _AssumedUpdate:
 
 
 class Estimate:
-    """This is the plan of one step, for the engine's options, wherever the weights are now."""
+    """This is the plan of one step, for its call's target, wherever the weights are now."""
 
     def __init__(
         self,
-        engine: Engine,
+        template: keras.Model,
         lowered: Lowered,
         trained: Sequence[keras.Variable],
-        slot_bytes: Callable[[keras.Variable], int],
-        compiles_update: bool = False,
+        compiles_update: bool,
     ) -> None:
-        """`slot_bytes` gives the size of the optimizer's state for a weight."""
-        self._engine, self._slot_bytes, self.options = engine, slot_bytes, engine.options
-        self._lowered, planner, self.slices = lowered, lowered.planner, lowered.slices
-        self.program, host = planner.program, engine.layout.host
-        trace = self.program.trace
+        self._template, self._slot_bytes = template, slot_bytes(template)
+        self._lowered, self.slices, self.program = lowered, lowered.slices, lowered.planner.program
+        target, planner, trace = lowered.target, lowered.planner, self.program.trace
+        host = target.layout.host
         self._variables = {t.name: variable for variable, t in trace.variables.inputs.values()}
         whole = [*trace.stand_ins.placeholders, trace.total]
         whole += [inner for _, inner in trace.graph.captures]
         wanted, update = self.program.results, None
         read = trace.variables.inputs
         if names := [read[id(weight)][1].name for weight in trained if id(weight) in read]:
-            derivative = planner.derivative(wanted[:1], names)
+            derivative = planner.derivative(target, wanted[:1], names)
             terms = {name: tensors_of([derivative.terms[name]]) for name in names}
             update = self._update(terms, compiles_update), [*itertools.chain(*terms.values())]
             whole += derivative.seeds
         given = [Slot(tensor.name, None, host) for tensor in whole]
-        given += [Slot(name, None, engine.owner_of(v)) for name, v in self._variables.items()]
+        given += [Slot(name, None, target.owner_of(v)) for name, v in self._variables.items()]
         each = trace.rows, trace.share, trace.first_row
-        given += [Slot(t.name, part, host) for t in each for part in planner.layout.slices]
-        self._executable = planner.executable(wanted, given, first=True, update=update)
+        given += [Slot(t.name, part, host) for t in each for part in target.layout.slices]
+        self._executable = planner.executable(target, wanted, given, first=True, update=update)
         self.plan = self._executable.plan
 
     def _update(self, terms: Mapping[str, list[tf.Tensor]], compiled: bool) -> _AssumedUpdate:
         buckets, state = [], collections.Counter[tuple[int, str]]()
         for name, own in terms.items():
             weight = self._variables[name]
-            bucket = self.program.sections.get(name, -1), self._engine.owner_of(weight)
+            bucket = self.program.sections.get(name, -1), self._lowered.target.owner_of(weight)
             buckets += [bucket] * len(own)
             state[bucket] += bytes_of(weight) + self._slot_bytes(weight)
         return _AssumedUpdate(buckets, state, compiled)
@@ -93,7 +91,7 @@ class Estimate:
     @functools.cached_property
     def _layers(self) -> dict[int, str]:
         """Return the name of the innermost layer that holds each variable, by its id."""
-        layers = keras_graphs.layers_in(self._engine.template)
+        layers = keras_graphs.layers_in(self._template)
         return {id(v): layer.name for layer in layers for v in layer.variables}
 
     @functools.cached_property
@@ -116,11 +114,14 @@ class Estimate:
         return {device: held.total() for device, held in self.holdings.items()}
 
     def _resident(self) -> dict[str, Holdings]:
-        layout, template = self._engine.layout, self._engine.template
+        layout, template = self.plan.layout, self._template
         held = {device: Holdings() for device in ("CPU:0", layout.host, *layout.devices)}
         trained = set(map(id, template.trainable_weights))
         for variable in layer_traits.variables_of(template):
-            own, layer = held[self._engine.owner_of(variable)], self._layers.get(id(variable), "")
+            own, layer = (
+                held[self._lowered.target.owner_of(variable)],
+                self._layers.get(id(variable), ""),
+            )
             own[Purpose(WEIGHTS, layer)] += bytes_of(variable)
             own[Purpose(OPTIMIZER, layer)] += self._slot_bytes(variable) * (id(variable) in trained)
         for flat in self.plan.cached:

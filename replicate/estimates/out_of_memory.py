@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from replicate._compat import tf_devices
 from replicate.driver.engine import Engine
-from replicate.driver.options import Options
+from replicate.driver.target import DEFAULT_ROWS, Retarget, Target, WeightPlaces, unchanged
 from replicate.emit import errors
 from replicate.emit.errors import OutOfMemory, is_for_want_of_memory
 from replicate.estimates import paper
@@ -26,7 +26,9 @@ _MOST_LAYERS, _MOST_SETTINGS = 3, 4
 
 @contextlib.contextmanager
 def explained(
-    engine: Engine, work: Callable[[], paper.Workload | None] = lambda: None
+    engine: Engine,
+    work: Callable[[], paper.Workload | None] = lambda: None,
+    retarget: Retarget = unchanged,
 ) -> Iterator[None]:
     """Raise a short error in place of TensorFlow's, which becomes its cause.
 
@@ -44,7 +46,9 @@ def explained(
         return
     waiting.begin("a device ran out of memory; looking for settings that fit")
     with tf.init_scope():
-        lines = list(_lines(engine, work() or paper.declared(engine), cause))
+        lines = list(
+            _lines(engine, retarget(engine.target), work() or paper.declared(engine), cause)
+        )
     if words := errors.words_of_cudnn(cause):
         lines.append(f'TensorFlow said "{words}". If no setting helps, check cuDNN\'s version.')
     short = OutOfMemory(None, None, "\n".join(lines))
@@ -68,13 +72,15 @@ def while_building(host: str) -> Iterator[None]:
         raise OutOfMemory(None, None, message) from cause
 
 
-def _lines(engine: Engine, work: paper.Workload | None, cause: tf.errors.OpError) -> Iterator[str]:
+def _lines(
+    engine: Engine, target: Target, work: paper.Workload | None, cause: tf.errors.OpError
+) -> Iterator[str]:
     message = cause.message
-    found, limits = paper.estimate_if_possible(engine, work), tf_devices.memory_limits()
+    found, limits = paper.estimate_if_possible(engine, work, target), tf_devices.memory_limits()
     named = re.search(r"(GPU|CPU):(\d+) (?:by allocator|in order to run)", message)
     named = named or re.search(r"(GPU)[:_](\d+)", message)
     peaks = found.peaks if found else {}
-    fullest = max(engine.layout.devices, key=lambda device: peaks.get(device, 0))
+    fullest = max(target.layout.devices, key=lambda device: peaks.get(device, 0))
     device = ":".join(named.groups()) if named else fullest
     room = f" It has {units.size(limits[device])}." if device in limits else ""
     if not found or not work or device not in peaks:
@@ -83,7 +89,7 @@ def _lines(engine: Engine, work: paper.Workload | None, cause: tf.errors.OpError
         yield "This step cannot be estimated, so no setting is known to fit."
         return
     step = "A training step" if work.name == "train_step" else "A step"
-    guess = f" of a guessed length, {paper.DEFAULT_ROWS}," if work.has_open_length else ""
+    guess = f" of a guessed length, {DEFAULT_ROWS}," if work.has_open_length else ""
     yield (
         f"{device} ran out of memory.{room} {step} on {found.slices.rows} rows{guess} needs about "
         f"{units.size(peaks[device])} there."
@@ -96,9 +102,8 @@ def _lines(engine: Engine, work: paper.Workload | None, cause: tf.errors.OpError
         )
     elif is_gpu(device) and paper.fits(found):
         yield "That should fit. Another model, program or large tensor may be holding memory."
-    if settings := list(
-        _settings_that_fit(engine, work.with_rows(found.slices.rows), found, device)
-    ):
+    work = work.with_rows(found.slices.rows)
+    if settings := _settings_that_fit(engine, target, work, found, device):
         yield "By the same estimate, each of these settings would fit:"
         yield from settings[:_MOST_SETTINGS]
     else:
@@ -117,51 +122,54 @@ def _shares(held: Holdings) -> Iterator[str]:
 
 
 def _settings_that_fit(
-    engine: Engine, work: paper.Workload, present: Estimate, device: str
-) -> Iterator[str]:
-    """Yield single changes that fit. If there are none, try each with `recompute` as well."""
+    engine: Engine, target: Target, work: paper.Workload, present: Estimate, device: str
+) -> list[str]:
+    """Return single changes that fit. If there are none, try each with `recompute` as well."""
 
-    def lines(base: Options, prefix: str) -> Iterator[str]:
+    def lines(base: Target, prefix: str) -> Iterator[str]:
         for family in _changes(base, work, present.slices.held[0], device):
-            for text, options, own in family:
+            for text, changed, own in family:
                 with contextlib.suppress(CannotCut):  # The model has too few layers for the stages.
-                    found = paper.estimate_if_possible(engine, own, options)
+                    found = paper.estimate_if_possible(engine, own, changed)
                     if found and paper.fits(found) and found.peaks[device] < present.peaks[device]:
-                        peak = max(found.peaks[on] for on in {device, *options.layout.devices})
+                        peak = max(found.peaks[on] for on in {device, *changed.layout.devices})
                         yield f"  {prefix}{text}: about {units.size(peak)}"
                         break
 
-    found = list(lines(engine.options, ""))
-    if not found and not engine.options.recompute:
-        found = list(lines(dataclasses.replace(engine.options, recompute=True), "recompute=True, "))
-    yield from found
+    found = list(lines(target, ""))
+    if found or target.recompute:
+        return found
+    return list(lines(dataclasses.replace(target, recompute=True), "recompute=True, "))
 
 
-Change = tuple[str, Options, paper.Workload]
+Change = tuple[str, Target, paper.Workload]
 
 
 def _changes(
-    options: Options, work: paper.Workload, own_rows: int, device: str
+    target: Target, work: paper.Workload, own_rows: int, device: str
 ) -> Iterator[list[Change]]:
     """Yield each kind of change, from its mildest form to its strongest."""
-    layout, rows = options.layout, work.rows or 1
+    layout, rows = target.layout, work.rows or 1
     place = "CPU:0" if is_gpu(device) else "spread"
-    if options.weights_device != place:
-        yield [(f'weights_device="{place}"', options.with_weights_on(place), work)]
+    if target.weights_device != place:
+        yield [(f'weights_device="{place}"', target.with_weights_on(place), work)]
     factors = [n for n in (2, 4, 8, 16, 32) if n <= own_rows]
 
-    def laid_out(stages: int, micro_batches: int) -> Options:
-        replicas = devices.into_replicas(layout.devices, stages)
-        cuts = options.stages if stages == layout.stages else stages
-        own = Layout(layout.host, replicas, micro_batches)
-        return dataclasses.replace(options, layout=own, stages=cuts)
+    def laid_out(stages: int, micro_batches: int) -> Target:
+        own = Layout(layout.host, devices.into_replicas(layout.devices, stages), micro_batches)
+        if stages == layout.stages:
+            return dataclasses.replace(target, layout=own)
+        counts = (len(own.replicas),) * len(target.replica_counts)
+        return dataclasses.replace(
+            target, layout=own, stages=stages, replica_counts=counts, weights=WeightPlaces()
+        )
 
     if is_gpu(device):
         counts = [layout.micro_batches * factor for factor in factors]
         yield [(f"micro_batches={n}", laid_out(layout.stages, n), work) for n in counts]
-        if not options.recompute:
-            yield [("recompute=True", dataclasses.replace(options, recompute=True), work)]
+        if not target.recompute:
+            yield [("recompute=True", dataclasses.replace(target, recompute=True), work)]
         more = range(layout.stages + 1, len(layout.devices) + 1)
         pairs = [(n, min(4 * n, own_rows * n)) for n in more if not len(layout.devices) % n]
         yield [(f"stages={n}, micro_batches={m}", laid_out(n, m), work) for n, m in pairs]
-    yield [(f"a batch of {rows // n} rows", options, work.with_rows(rows // n)) for n in factors]
+    yield [(f"a batch of {rows // n} rows", target, work.with_rows(rows // n)) for n in factors]

@@ -1,7 +1,7 @@
 """Plan one of the template's steps on paper, under any options. Nothing runs, and nothing moves."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -10,19 +10,20 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_graphs, tf_devices, tf_graphs
 from replicate.driver import calls
 from replicate.driver.batch_run import Lowered
-from replicate.driver.engine import Engine
-from replicate.driver.options import Captured, Options, Request
+from replicate.driver.calls import Call, Captures, Mode, Request, Writes
+from replicate.driver.engine import Engine, with_weights_placed
+from replicate.driver.lower import lower
+from replicate.driver.target import DEFAULT_ROWS, Target
 from replicate.estimates import layer_calls
 from replicate.estimates.estimate import Estimate
 from replicate.feeding.local_rows import LocalRows
 from replicate.parameters import layer_traits
-from replicate.parameters.optimizer_state import slot_bytes
 from replicate.tracing import scoring, trace, user_code
+from replicate.tracing.body import Body
 from replicate.tracing.tensors import Nest, tensors_in
 from replicate.update import apply
 from replicate.util.notices import logger
 
-DEFAULT_ROWS = 32  # This is Keras's batch size, and stands for any open length too.
 _USABLE = 0.9  # of a GPU's memory, as its allocator leaves gaps
 _SPECS = tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec
 
@@ -38,8 +39,7 @@ class Workload:
     name: str
     data: Nest
     jit_compile: bool | str = False
-    planners: dict[tuple[Hashable, ...], Captured] = dataclasses.field(default_factory=dict)
-    uncompiled: bool = False
+    captures: Captures = dataclasses.field(default_factory=dict)
 
     def with_rows(self, rows: int) -> "Workload":
         before = self.rows
@@ -91,30 +91,31 @@ def declared(engine: Engine, jit_compile: bool | str = False) -> Workload | None
 
 
 def estimate(
-    engine: Engine, work: Workload, options: Options | None = None, may_add_effects: bool = False
+    engine: Engine, work: Workload, target: Target | None = None, may_add_effects: bool = False
 ) -> Estimate:
     """Plan the step. With no targets, the sum of the outputs takes the place of the loss.
 
     Python code that has side effects is traced for it only with `may_add_effects`.
     """
-    template, engine = engine.template, engine.on_paper(options or engine.options)
-    trained = template.trainable_weights if work.name == "train_step" else []
-    changing = set(map(id, trained))
+    template, trains = engine.template, work.name == "train_step"
+    paper = with_weights_placed(
+        template, dataclasses.replace(target or engine.target, on_paper=True)
+    )
+    trained = template.trainable_weights if trains else []
     request = Request(
-        work.jit_compile,
-        work.planners,
-        differentiated=work.name == "train_step",
-        is_fixed=lambda variable: id(variable) not in changing,
-        uncompiled=work.uncompiled,
+        Mode(work.jit_compile, differentiated=trains),
+        retarget=lambda _: paper,
+        writes=Writes(others=frozenset(map(id, trained))),
+        captures=work.captures,
         may_add_effects=may_add_effects,
     )
     try:
-        with tf_graphs.new_graph("paper").as_default(), tf.device(engine.layout.host):
+        with tf_graphs.new_graph("paper").as_default(), tf.device(paper.layout.host):
             lowered = _lowered(engine, work, request)
             if not isinstance(lowered.slices.rows, int):
                 raise trace.Untraceable("the size of its batch is not known", None)
             compiles = apply.is_worth_compiling(work.jit_compile, trained)
-            return Estimate(engine, lowered, trained, slot_bytes(template), compiles)
+            return Estimate(template, lowered, trained, compiles)
     except calls.MustRunAsWritten as reason:
         raise CannotEstimate(
             f"A step of '{template.name}' cannot be planned without running it: its Python code "
@@ -129,10 +130,10 @@ def estimate(
 
 
 def estimate_if_possible(
-    engine: Engine, work: Workload | None, options: Options | None = None
+    engine: Engine, work: Workload | None, target: Target | None = None
 ) -> Estimate | None:
     try:
-        return estimate(engine, work, options) if work else None
+        return estimate(engine, work, target) if work else None
     except CannotEstimate:
         logger.info("There is no estimate for '%s'.", engine.template.name, exc_info=True)
         return None
@@ -143,21 +144,27 @@ def fits(found: Estimate) -> bool:
     return all(size <= _USABLE * limits[on] for on, size in found.peaks.items() if on in limits)
 
 
+def _lower(engine: Engine, request: Request, body: Body) -> Lowered:
+    engine.finish_building(body, request)
+    target = with_weights_placed(engine.template, request.retarget(engine.target))
+    return lower(Call.of(engine.template, body, request, target.layout.host), target, engine.memo)
+
+
 def _lowered(engine: Engine, work: Workload, request: Request) -> Lowered:
-    template, rows = engine.template, engine.options.batch_size or DEFAULT_ROWS
+    template, rows = engine.template, engine.target.batch_size or DEFAULT_ROWS
     data = tf.nest.map_structure(lambda spec: _placeholder(spec, rows), specs_of(work.data))
     x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
     if not layer_traits.has_call(template):
         return _of_layers(engine, work.name, data, request)
     if template.compiled and y is not None and work.name != "predict_step":
-        loss, arguments, told = scoring.of_batch(template, data, request.differentiated)
+        body = scoring.of_batch(template, data, request.mode.differentiated)
         try:
-            return calls.lower(engine, loss, arguments, request, template, told, penalties=False)
+            return _lower(engine, request, body)
         except (trace.Untraceable, trace.Unspreadable):
             logger.info("The loss of '%s' is left out.", template.name, exc_info=True)
 
     def outputs(x: Nest) -> Nest:
-        return keras_calls.call_as_keras_does(template, x, request.differentiated)
+        return keras_calls.call_as_keras_does(template, x, request.mode.differentiated)
 
     try:
         return _of_sum(engine, outputs, x, request)
@@ -175,8 +182,8 @@ def _of_sum(engine: Engine, outputs: Callable[[Nest], Nest], x: Nest, request: R
         return sum((tf.reduce_sum(tf.cast(t, tf.float32)) for t in floats), tf.zeros(()))
 
     # The real step has another loss, so it must not take this trace for its own.
-    request = dataclasses.replace(request, planners={})
-    return calls.lower(engine, total, (x,), request, engine.template, penalties=False)
+    request = dataclasses.replace(request, captures={})
+    return _lower(engine, request, Body(engine.template, total, (x,), scores=True))
 
 
 def _of_layers(engine: Engine, step: str, data: Nest, request: Request) -> Lowered:
@@ -185,7 +192,7 @@ def _of_layers(engine: Engine, step: str, data: Nest, request: Request) -> Lower
     if (effect := user_code.of_training(template).effect) and not request.may_add_effects:
         raise calls.MustRunAsWritten(effect)
     data = data[0] if isinstance(data, tuple) and len(data) == 1 else data
-    made = layer_calls.made_by(template, step, data, engine.layout.host)
+    made = layer_calls.made_by(template, step, data, engine.host)
     if not made:
         raise trace.Untraceable(f"its `{step}` calls none of its layers", None)
     rows = tensors_in(data)[0].shape[0]

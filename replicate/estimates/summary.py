@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from replicate._compat import keras_graphs, tf_devices
 from replicate.driver import explain
 from replicate.driver.engine import Engine
+from replicate.driver.target import DEFAULT_ROWS
 from replicate.estimates import paper
 from replicate.estimates.estimate import Estimate
 from replicate.ir.graph import Site, Step, Subgraph, Transfer
@@ -21,8 +22,8 @@ from replicate.util import units
 
 def describe(engine: Engine, work: paper.Workload | None) -> str:
     """`work` is the last training step, or else one on the inputs that the template declares."""
-    layout, batch = engine.layout, engine.options.batch_size or (work and work.rows)
-    slices, micro = engine.slices(batch or paper.DEFAULT_ROWS), layout.micro_batches
+    layout, batch = engine.target.layout, engine.target.batch_size or (work and work.rows)
+    slices, micro = engine.target.slices(batch or DEFAULT_ROWS), layout.micro_batches
     own = [slices.sizes[i] for i in slices.own]
     lines = [_owners(engine)]
     for i, devices in enumerate(layout.replicas):
@@ -39,7 +40,7 @@ def describe(engine: Engine, work: paper.Workload | None) -> str:
         held = (f"{cost.micro_batches_held(found.plan, d)} on {d}" for d in layout.replicas[0])
         lines.append(f" Micro-batches held at once: {', '.join(held)}")
     size = f"{slices.rows} rows{'' if batch else ' (a guess)'}"
-    size += f" of length {paper.DEFAULT_ROWS} (a guess)" if work.has_open_length else ""
+    size += f" of length {DEFAULT_ROWS} (a guess)" if work.has_open_length else ""
     lines.append(f" Estimates for a batch of {size}:")
     return "\n".join([*lines, *(f"   {line}" for line in _sizes(engine, found))])
 
@@ -52,7 +53,7 @@ def _sizes(engine: Engine, found: Estimate) -> Iterator[str]:
     if weights := engine.template.weights:
         largest = max(weights, key=owners.bytes_of)
         yield f"Largest weight: {largest.path}, {units.size(owners.bytes_of(largest))}"
-    host, totals = engine.layout.host, collections.Counter[str]()
+    host, totals = engine.host, collections.Counter[str]()
     for (source, target), count in cost.bytes_on_links(found.plan, found.size).items():
         totals["from" if source == host else "to" if target == host else "between"] += count
     yield (
@@ -64,12 +65,12 @@ def _sizes(engine: Engine, found: Estimate) -> Iterator[str]:
 
 
 def _owners(engine: Engine) -> str:
-    if not engine.options.spread:
-        until = ', unless "auto" moves them' if engine.asked.auto else ""
-        return f" Weights and optimizer on {engine.layout.host}{until}"
+    if not engine.target.spread:
+        until = ', unless "auto" moves them' if engine.target.auto else ""
+        return f" Weights and optimizer on {engine.host}{until}"
     held: dict[str, int] = collections.Counter()
     for weight in engine.template.weights:
-        held[engine.placement.owner_of(weight)] += owners.bytes_of(weight)
+        held[engine.target.home_of(weight)] += owners.bytes_of(weight)
     shares = ", ".join(f"{units.size(size)} on {device}" for device, size in sorted(held.items()))
     return f" Weights spread, each with its optimizer slots: {shares}"
 

@@ -21,18 +21,25 @@ _PATIENCE = 0.01  # seconds
 
 
 @dataclasses.dataclass
-class _Loop:
-    model: keras.Model
-    steps: int | None  # in an epoch, if the user has said
+class Loop:
+    """A loop of Keras's. Outside one, no step looks ahead and no batch is short."""
+
+    model: keras.Model | None = None  # if its steps may look ahead
+    steps: int | None = None  # in an epoch, if the user has said
+    has_epochs: bool = False  # which may end in a short batch
+    first: Nest = None  # the specs of its first batch
     batches: "Batches | None" = None  # the iterator that was read last
 
 
-_loop: contextvars.ContextVar[_Loop | None] = contextvars.ContextVar("loop", default=None)
+_loop: contextvars.ContextVar[Loop] = contextvars.ContextVar("loop")
 
 
-def in_loop(model: keras.Model, steps: int | None) -> Scope:
-    """Let the steps of the `fit`, `evaluate` or `predict` inside look ahead."""
-    return holding(_loop, _Loop(model, steps))
+def in_loop(loop: Loop) -> Scope:
+    return holding(_loop, loop)
+
+
+def ongoing() -> Loop:
+    return _loop.get(Loop())
 
 
 def strategy_of(model: keras.Model, strategy: tf.distribute.Strategy) -> Any:
@@ -40,14 +47,13 @@ def strategy_of(model: keras.Model, strategy: tf.distribute.Strategy) -> Any:
 
     Keras hands each dataset to the model's strategy, and iterates over what comes back.
     """
-    loop = _loop.get()
-    return _Strategy(strategy) if loop and loop.model is model else strategy
+    return _Strategy(strategy) if ongoing().model is model else strategy
 
 
 def after(batch: Nest) -> Nest:
     """Return the batch that follows this one in its epoch, or None if there is none yet."""
-    loop = _loop.get()
-    if not loop or not loop.batches or loop.batches.last is not batch:
+    loop = ongoing()
+    if not loop.batches or loop.batches.last is not batch:
         return None
     return None if loop.steps and not loop.batches.taken % loop.steps else loop.batches.peek()
 
@@ -68,7 +74,7 @@ class Batches:
         peeked, self._next = self._next, None
         self.last = peeked.result() if peeked else next(self._iterator)
         self.taken += 1
-        if loop := _loop.get():
+        if (loop := ongoing()).model is not None:
             loop.batches = self
         return self.last
 

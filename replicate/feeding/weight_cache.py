@@ -21,7 +21,7 @@ import tensorflow as tf
 
 from replicate._compat import keras_variables, tf_functions, tf_graphs, tf_tapes, tf_variables
 from replicate.emit.emitter import Executable
-from replicate.emit.process_group import ProcessGroup
+from replicate.emit.process_group import ALONE
 from replicate.emit.slices import Slices
 from replicate.ir.actions import Slot
 from replicate.ir.layout import Layout, Policy
@@ -67,7 +67,7 @@ def _functions(
                 with tf.device(owner):
                     weight = tf.slice(weight, start, parameter.shape)
             values[Slot(parameter.weight, None, owner)] = weight
-        return executable.run(values, Slices(1, 1), ProcessGroup(), keep=False)
+        return executable.run(values, Slices(1, 1), ALONE, keep=False)
 
     handles = [tf.TensorSpec((), tf.resource)] * len(places)
     weights = [
@@ -138,6 +138,7 @@ class _Reading(NamedTuple):
 class WeightCache:
     def __init__(self, layout: Layout, policy: Policy) -> None:
         self._layout, self._policy, self._lock = layout, policy, threading.RLock()
+        self.eager_calls = {False: CacheUser(), True: CacheUser()}  # by whether a tape is open
         self._copies: dict[Hashable, _CachedCopies] = {}
         self._running: dict[int, list[CacheUser]] = {}  # by thread, from the outermost
         self._unsettled: dict[tf.Graph, list[_Reading]] = {}  # of graphs that are being traced

@@ -3,6 +3,7 @@
 Its loop stops on the whole batch, so neither routing nor the rules for rows can spread it.
 """
 
+import dataclasses
 import functools
 import math
 import sys
@@ -12,9 +13,9 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, keras_variables, tf_variables
-from replicate.driver import calls, capacity
+from replicate.driver import capacity, recipe
+from replicate.driver.calls import Captures, Mode, Request, Writes
 from replicate.driver.engine import Engine
-from replicate.driver.options import Request
 from replicate.driver.tape import recorded_outputs
 from replicate.emit.slices import slice_sizes
 from replicate.estimates import out_of_memory, paper
@@ -25,6 +26,7 @@ from replicate.ir.layout import Layout
 from replicate.parameters import layer_traits, owners, xla_support
 from replicate.steps import routing
 from replicate.tracing import trace
+from replicate.tracing.body import Body
 from replicate.tracing.tensors import Nest, tensors_in
 from replicate.tracing.user_code import UserCode
 
@@ -32,7 +34,7 @@ MAKER = "make_generate_function"
 FUNCTION = "generate_function"
 
 
-def generates_text(model: keras.Model) -> bool:
+def generates_text(model: keras.Model | None) -> bool:
     hub = sys.modules.get("keras_hub")
     maker = getattr(type(model), MAKER, None)
     return hub is not None and maker is getattr(hub.models.CausalLM, MAKER)
@@ -51,12 +53,12 @@ class Generator:
     def __call__(self, inputs: Nest, stop_token_ids: Sequence[int] | None = None) -> Nest:
         engine, template = self._engine, self._template
         engine.place_variables()
-        state = template.sampler, engine.options, *((id(v), owners.of(v)) for v in template.weights)
+        state = template.sampler, engine.target, *((id(v), owners.of(v)) for v in template.weights)
         if state != self._state:  # as after `enable_lora` or `quantize`
             self._state, self._functions, self._user = state, {}, CacheUser()
             self._seed_copies = {}
         work = paper.Workload("predict_step", (inputs,), self._jit_compile)
-        with out_of_memory.explained(engine, lambda: work), tf.device(engine.layout.host):
+        with out_of_memory.explained(engine, lambda: work), tf.device(engine.host):
             inputs = keras.tree.map_structure(_as_tensor, inputs)
             stops = None if stop_token_ids is None else tuple(map(int, stop_token_ids))
             if template.run_eagerly:
@@ -84,8 +86,8 @@ class Generator:
             cause = "The prompts' padding holds a stop token, which would end a slice early"
             way_out = "pad with another token"
         else:
-            return engine.layout.replicas
-        first, *others = engine.layout.replicas
+            return engine.target.layout.replicas
+        first, *others = engine.target.layout.replicas
         if others:
             engine.notices.give(
                 f"{cause}, so `generate` runs once, on {first[0]}. To spread it, {way_out}."
@@ -102,36 +104,40 @@ class Generator:
         least_turns: tf.Tensor,
     ) -> Outcome:
         engine = self._engine
-        with tf.device(engine.layout.host):
+        with tf.device(engine.host):
             slices = sampling.parts(inputs, counts, shortest, least_turns)
         needed = _bytes_in_a_loop(self._template)
-        fits = needed <= capacity.FULL * engine.capacity.total and not engine.options.recompute
-        run = self._as_one_call if fits and engine.layout.stages == 1 else self._token_by_token
+        fits = (
+            needed <= capacity.FULL * engine.target.capacity.total and not engine.target.recompute
+        )
+        run = (
+            self._as_one_call if fits and engine.target.layout.stages == 1 else self._token_by_token
+        )
         try:
             results = run(slices, stops, replicas)
         except trace.Untraceable as failure:  # Keras would trace it too, and show this error.
             raise failure.__cause__ or failure from None
-        with tf.device(engine.layout.host):
+        with tf.device(engine.host):
             return sampling.joined(self._template.sampler, results, counts)
 
     def _token_by_token(
         self, slices: list[Part], stops: Stops, replicas: Sequence[tuple[str, ...]]
     ) -> list[Outcome]:
-        host, results, compiled = self._engine.layout.host, [], self._compiles()
+        results, mode = [], self._mode()
         # Loops that shared the sampler's seeds would run one after another.
         seeds = [[], *(self._own_seeds(number) for number in range(1, len(slices)))]
         for own, stages, own_seeds in zip(slices, replicas, seeds, strict=False):
-            engine = self._engine.of_one_replica(Layout(host, (stages,)), host)
+            request = self._request(mode, stages)
             step = functools.partial(sampling.generate_step, self._template, stops, own)
             with keras_variables.stored_in(own_seeds):
-                results.append(staged_generation.generate_step(engine, step, compiled))
+                results.append(staged_generation.generate_step(self._engine, request, step))
         return results
 
     def _own_seeds(self, number: int) -> list[tuple[keras.Variable, tf.Variable]]:
         """Pair each of the sampler's seeds with a copy for that slice."""
         seeds = self._template.sampler.variables
         if number not in self._seed_copies:
-            with tf.init_scope(), tf.device(self._engine.layout.host):
+            with tf.init_scope(), tf.device(self._engine.host):
                 copies = map(keras_variables.copy_of, seeds)
                 self._seed_copies[number] = list(map(tf_variables.mark_as_scratch, copies))
         pairs = list(zip(seeds, self._seed_copies[number], strict=True))
@@ -143,21 +149,24 @@ class Generator:
         self, slices: list[Part], stops: Stops, replicas: Sequence[tuple[str, ...]]
     ) -> list[Outcome]:
         """Plan each slice's whole loop as one call, on a GPU that holds all the weights."""
-        host, template = self._engine.layout.host, self._template
-        layouts = [Layout(host, (stages,)) for stages in replicas]
-        engine, runs = self._engine.of_one_replica(layouts[0], host), []
-        request = staged_generation.request_for(self._compiles())
-        request.planners = {}  # Slices of one shape share a trace.
-        request.tables_on_device = True  # The loop needs them there anyway.
-        step = functools.partial(sampling.generate_step, template, stops)
-        with engine.lock, tf.device(host):
-            # All read the sampler's seed before any assigns it, so none waits for another.
-            for number, (own, layout) in enumerate(zip(slices, layouts, strict=False)):
-                lowered = calls.lower(engine, step, (own,), request, template).as_twin(
-                    number, layout
-                )
-                runs.append(calls.run_of(engine, lowered, request))
-            return [recorded_outputs(run, differentiable=False) for run in runs]
+        engine, runs, captures = self._engine, [], Captures()  # Slices of one shape share a trace.
+        mode = self._mode()._replace(tables_on_device=True)  # The loop needs them there anyway.
+        step = functools.partial(sampling.generate_step, self._template, stops)
+        with engine.lock, tf.device(engine.host):
+            # All read the sampler's seed before the first assigns it, so none waits for another.
+            for own, stages in zip(slices, replicas, strict=False):
+                request = dataclasses.replace(self._request(mode, stages), captures=captures)
+                body = Body(self._template, step, (own,))
+                runs.append(recipe.run(engine, request, body, finish=lambda run: run))
+            return [recorded_outputs(run, assigns=run is runs[0]) for run in runs]
+
+    def _mode(self) -> Mode:
+        return Mode(self._compiles(), differentiated=False, is_undivided=True)
+
+    def _request(self, mode: Mode, stages: tuple[str, ...]) -> Request:
+        """Ask for calls that run whole on that replica, with weights that stay there."""
+        layout = Layout(self._engine.host, (stages,))
+        return Request(mode, lambda target: target.on_one_replica(layout), Writes())
 
     def _compiles(self) -> bool:
         if self._template.sampler.variables:  # XLA draws other tokens from a seed.

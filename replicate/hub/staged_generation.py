@@ -14,12 +14,13 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import tf_graphs, tf_xla
-from replicate.driver import calls
+from replicate.driver import recipe
+from replicate.driver.calls import Request
 from replicate.driver.engine import Engine
-from replicate.driver.options import Request
 from replicate.driver.tape import recorded_outputs
 from replicate.steps import methods, routing
 from replicate.tracing import trace
+from replicate.tracing.body import Body
 from replicate.tracing.tensors import Nest
 from replicate.update.device_functions import BesideInputs
 from replicate.util.changes import current, overridden
@@ -27,15 +28,9 @@ from replicate.util.changes import current, overridden
 _CACHE_RANK = 6  # It has axes for rows, layers, key or value, positions, heads and features.
 
 
-def request_for(compiled: bool) -> Request:
-    """Ask for calls that run whole on one replica, with weights that stay there."""
-    return Request(compiled, differentiated=False, is_fixed=lambda _: True, is_undivided=True)
-
-
-def generate_step(engine: Engine, step: Callable[[], Nest], compiled: bool) -> Nest:
-    """Trace a `step` that calls the template's `generate_step`, on the engine's only replica."""
+def generate_step(engine: Engine, request: Request, step: Callable[[], Nest]) -> Nest:
+    """Trace a `step` that calls the template's `generate_step`, on the request's replica."""
     template, graph = engine.template, tf.compat.v1.get_default_graph()
-    request = request_for(compiled)
     names = [
         n for n in dir(type(template)) if n.startswith("call_") and methods.is_own(template, n)
     ]
@@ -45,14 +40,16 @@ def generate_step(engine: Engine, step: Callable[[], Nest], compiled: bool) -> N
     }
     sampling = {
         name: functools.partial(_compiled, template.sampler, current(template.sampler, name))
-        for name in (("compute_probabilities", "get_next_token") if compiled else ())
+        for name in (
+            ("compute_probabilities", "get_next_token") if request.mode.jit_compile else ()
+        )
     }
     with (
         overridden(template, **planned),
         overridden(template.sampler, run_loop=_run_loop, **sampling),
         routing.of_layers(engine, request),
         tf.device(None),
-        graph.device(BesideInputs(engine.layout.host)),
+        graph.device(BesideInputs(engine.host)),
     ):
         return step()
 
@@ -95,13 +92,13 @@ def _planned(
         own = inspect.signature(plain).bind(*args, **kwargs)
         own.arguments.update({n: _as_the_model_reads(own.arguments[n]) for n in caches})
         is_layered = any(isinstance(x, _LayerCaches) for x in tf.nest.flatten(own.arguments))
-        with tf_xla.dynamic_slices() if request.jit_compile else contextlib.nullcontext():
+        with tf_xla.dynamic_slices() if request.mode.jit_compile else contextlib.nullcontext():
             results = plain(*own.args, **own.kwargs)
         return _by_layer(results) if is_layered else results
 
-    with engine.lock, tf.device(engine.layout.host):
-        run = calls.prepare(engine, call, (given.args, given.kwargs), request, engine.template)
-        return recorded_outputs(run, differentiable=False)
+    with engine.lock, tf.device(engine.host):
+        body = Body(engine.template, call, (given.args, given.kwargs))
+        return recipe.run(engine, request, body, recorded_outputs)
 
 
 def _by_layer(values: Nest) -> Nest:

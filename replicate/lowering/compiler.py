@@ -16,6 +16,9 @@ from replicate.tracing.tensors import tensors_named
 # step's graph take more than linear time, and with a copy for each slice a large one takes minutes.
 _MOST_INLINED = 1000  # ops
 
+# For each forward group, and its backward pass, why XLA does not compile it. Empty if it does.
+Obstacles = dict[Group, str]
+
 
 class Compiler:
     """This decides, for each subgraph of one program, whether XLA compiles it."""
@@ -32,30 +35,36 @@ class Compiler:
         self._site = site
         self._program, self._jit_compile, self._device = program, jit_compile, device
         self._functions = Functions(program.trace.graph, cache)
-        # Sequences of many lengths would be compiled once for each length, on each device.
         given = program.trace.stand_ins.placeholders
         self._fixed = all(t.shape.rank is not None and None not in t.shape[1:] for t in given)
 
-    def is_candidate(self, subgraph: Subgraph) -> bool:
-        if not self._jit_compile or subgraph.group.site is not self._site:
-            return False
+    def obstacle(self, subgraph: Subgraph) -> str:
+        """Say why XLA is not to compile the subgraph's ops, if it is not."""
+        if not self._jit_compile:
+            return "XLA is off for this call"
+        if subgraph.group.site is not self._site:
+            return "the work runs once"
         operations, layers_of = self._program.operations(subgraph), self._program.layers_of
         drawn = (op.type for op in ops.within(operations) if ops.is_draw(op))
-        keeps_numbers = all(map(self._program.numbers.allows_xla, drawn))
-        if not keeps_numbers or not xla.is_possible(operations, layers_of):
-            return False
-        worthwhile = self._fixed and xla.pays(operations, layers_of, self._device)
-        return self._jit_compile is True or worthwhile
+        if not all(map(self._program.numbers.allows_xla, drawn)):
+            return "XLA would draw other random numbers"
+        if not xla.is_possible(operations, layers_of):
+            return "a layer or an op does not support XLA"
+        if self._jit_compile is True:
+            return ""
+        if not self._fixed:
+            return "an input's length is open, and each length would be compiled"
+        pays = xla.pays(operations, layers_of, self._device)
+        return "" if pays else "XLA is not known to make the ops quicker"
 
     def kernels(
-        self, steps: Sequence[Step], later: Sequence[Step], recompute: bool
+        self, steps: Sequence[Step], later: Sequence[Step], obstacles: Obstacles
     ) -> dict[Subgraph, Kernel]:
         """Make a kernel for each subgraph.
 
         `later` holds a backward pass that will read what these leave.
         """
         subgraphs = [step for step in (*steps, *later) if isinstance(step, Subgraph)]
-        chosen = self.compiled_groups(subgraphs, recompute)
         sizes: dict[Site, int] = collections.Counter()
         for subgraph in subgraphs if self._program.has_sections else []:
             sizes[subgraph.group.site] += len(subgraph.nodes)
@@ -63,24 +72,21 @@ class Compiler:
             subgraph: Kernel(
                 self._functions,
                 subgraph,
-                (subgraph.group.backward_of or subgraph.group) in chosen,
+                not obstacles[subgraph.group.backward_of or subgraph.group],
                 small=max(len(subgraph.nodes), sizes[subgraph.group.site]) < _MOST_INLINED,
             )
             for subgraph in steps
             if isinstance(subgraph, Subgraph)
         }
 
-    def compiled_groups(self, steps: Sequence[Step], recompute: bool) -> set[Group]:
-        """Return the forward groups that XLA compiles. Their backward groups go with them."""
-        families: dict[Group, list[Subgraph]] = {}
-        for subgraph in steps:
-            if isinstance(subgraph, Subgraph):
-                families.setdefault(subgraph.group.backward_of or subgraph.group, []).append(
-                    subgraph
-                )
-        return {group for group, own in families.items() if self._compiles(own, recompute)}
+    def obstacles(self, steps: Sequence[Step], recompute: bool) -> Obstacles:
+        families: dict[Group, list[Subgraph]] = collections.defaultdict(list)
+        for step in steps:
+            if isinstance(step, Subgraph):
+                families[step.group.backward_of or step.group].append(step)
+        return {group: self._of_family(own, recompute) for group, own in families.items()}
 
-    def _compiles(self, family: list[Subgraph], recompute: bool) -> bool:
+    def _of_family(self, family: list[Subgraph], recompute: bool) -> str:
         """Choose once for a subgraph and its backward pass."""
         graph = self._program.trace.graph
         tensors = tensors_named(
@@ -89,8 +95,10 @@ class Compiler:
         # Apart, the two hand over every activation, which on a CPU leaves XLA nothing to gain.
         apart = not recompute and any(subgraph.group.backward_of for subgraph in family)
         apart &= not (self._program.has_sections and self._device.startswith("GPU"))
-        return (
-            (self._jit_compile is True or not apart)
-            and all(t.dtype not in (tf.variant, tf.resource, tf.string) for t in tensors)
-            and all(map(self.is_candidate, family))
-        )
+        if self._jit_compile == "auto" and apart:
+            return "its two passes run apart, which leaves XLA nothing to gain"
+        if self._jit_compile and any(
+            t.dtype in (tf.variant, tf.resource, tf.string) for t in tensors
+        ):
+            return "text, a list or a variable goes in or out"
+        return next(filter(None, map(self.obstacle, family)), "")

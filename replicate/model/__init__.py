@@ -12,18 +12,22 @@ import numpy as np
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_tapes
+from replicate.driver.engine import Engine
 from replicate.driver.options import Options
-from replicate.emit.process_group import ProcessGroup
+from replicate.driver.target import unchanged
+from replicate.emit.process_group import ALONE, ProcessGroup
 from replicate.estimates import paper
 from replicate.estimates.summary import describe
 from replicate.ir.layout import Layout
 from replicate.model.replicas import Replicas
 from replicate.model.trainer import ParallelTrainer
+from replicate.parameters import layer_traits
+from replicate.parameters.optimizer_state import training_variables
 from replicate.saving import checkpoints, old_weights, savers
 from replicate.steps import methods, routing
 from replicate.tracing.tensors import tensors_in
 from replicate.update.apply import take_over_optimizers
-from replicate.util import devices
+from replicate.util import changes, devices
 from replicate.util.devices import check_no_strategy
 from replicate.util.shortcuts import Shortcut
 
@@ -43,15 +47,16 @@ class ParallelModel(ParallelTrainer):
     _replicas: Replicas
     _taped_calls: int
 
-    def __init__(
-        self, template: keras.Model, options: Options, process_group: ProcessGroup
-    ) -> None:
-        super().__init__(template, options, process_group)
-        self.__dict__.update(_taped_calls=0, _replicas=Replicas(self._engine))
-        savers.install(template, self._engine.layout.host)
+    def __init__(self, engine: Engine) -> None:
+        template = engine.template
+        state = [*layer_traits.variables_of(template), *training_variables(template)]
+        with changes.undone_on_error([*layer_traits.own_layers(template), *state]):
+            super().__init__(engine)
+            savers.install(template, engine.host)
+        self.__dict__.update(_taped_calls=0, _replicas=Replicas(engine))
 
     def __repr__(self) -> str:
-        return f"<ParallelModel name={self.name}, devices={self._engine.layout.devices}>"
+        return f"<ParallelModel name={self.name}, devices={self._engine.target.layout.devices}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = dataclasses.asdict(self._engine.asked)
@@ -59,7 +64,7 @@ class ParallelModel(ParallelTrainer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModel":
         template, engine = copy.deepcopy(self.template, memo), self._engine
-        twin = type(self)(template, engine.asked, engine.process_group)
+        twin = type(self)(Engine(template, engine.asked, engine.process_group))
         twin.jit_compile = self._jit_request
         return twin
 
@@ -78,7 +83,7 @@ class ParallelModel(ParallelTrainer):
 
     def call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         check_no_strategy()
-        outputs = routing.call(self._engine, inputs, *args, **kwargs)
+        outputs = routing.call(self._engine, unchanged, inputs, *args, **kwargs)
         if tf_tapes.is_recorded(tensors_in(outputs)):
             self._find_optimizers()
         return outputs
@@ -88,17 +93,17 @@ class ParallelModel(ParallelTrainer):
 
         A user's own loop has an optimizer of its own, which can be known once it is built.
         """
-        host, calls = self._engine.layout.host, self._taped_calls + 1
+        host, calls = self._engine.host, self._taped_calls + 1
         self._taped_calls = calls
-        is_away = self._engine.options.spread or host != devices.default()
-        is_away &= self._engine.policy.uses(Shortcut.LOOP_OPTIMIZER)
+        is_away = self._engine.target.spread or host != devices.default()
+        is_away &= self._engine.target.policy.uses(Shortcut.LOOP_OPTIMIZER)
         # The search takes a while, so an eager loop makes it ever more rarely.
         if is_away and (tf.inside_function() or calls.bit_count() == 1):
             take_over_optimizers(self.template.weights, host)
 
     def build(self, input_shape: Any = None) -> None:
         if not self.template.built:
-            with tf.device(self._engine.layout.host):
+            with tf.device(self._engine.host):
                 self.template.build_from_config({"input_shape": input_shape})
             self._engine.place_variables()
 
@@ -112,7 +117,7 @@ class ParallelModel(ParallelTrainer):
         """Zero the state of every stateful RNN, unless the template has this method itself."""
         if methods.is_own(self.template, "reset_states"):
             return self.template.reset_states()
-        with tf.device(self._engine.layout.host):
+        with tf.device(self._engine.host):
             for layer in keras_graphs.layers_in(self.template):
                 if isinstance(layer, keras.layers.RNN):
                     layer.reset_state()
@@ -125,7 +130,7 @@ class ParallelModel(ParallelTrainer):
 
     def _on_host(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call it off the default device. Each weight would pass through that, and may not fit."""
-        with tf.device(self._engine.layout.host):
+        with tf.device(self._engine.host):
             return method(*args, **kwargs)
 
     def quantize(self, *args: Any, **kwargs: Any) -> Any:
@@ -167,24 +172,28 @@ class ParallelModel(ParallelTrainer):
         Files that Keras 2's `multi_gpu_model` wrote, with the template nested inside, work too.
         """
         nested = old_weights.read_nested(filepath, self.template)
-        with tf.device(self._engine.layout.host):
+        with tf.device(self._engine.host):
             if nested is None:
                 self.template.load_weights(filepath, skip_mismatch, **kwargs)
             else:
                 old_weights.load(self.template, nested, kwargs.get("by_name", False), skip_mismatch)
 
 
-Wrapper = Callable[[keras.Model, Options], ParallelModel]
-_wrapper: list[Wrapper] = [functools.partial(ParallelModel, process_group=ProcessGroup())]
+# The kind of parallel model that this process makes, and its group. To join a cluster changes them.
+_membership: list[tuple[type[ParallelModel], ProcessGroup]] = [(ParallelModel, ALONE)]
 
 
 def wrap(template: keras.Model, options: Options) -> ParallelModel:
-    """Make a parallel model, which is a cluster's if this process has joined one."""
-    return _wrapper[0](template, options)
+    kind, group = _membership[0]
+    return kind(Engine(template, options, group))
 
 
-def wrap_with(wrapper: Wrapper) -> None:
-    _wrapper[:] = [wrapper]
+def process_group() -> ProcessGroup:
+    return _membership[0][1]
+
+
+def join(kind: type[ParallelModel], group: ProcessGroup) -> None:
+    _membership[0] = kind, group
 
 
 def _restore(template: keras.Model, saved: dict[str, Any], jit_compile: bool | str) -> Any:

@@ -8,6 +8,7 @@ import keras
 
 from replicate._compat import keras_calls, keras_graphs
 from replicate.driver.engine import Engine
+from replicate.driver.target import Target
 from replicate.model.replica_names import NameUniquifier
 from replicate.steps import routing
 from replicate.tracing.tensors import Nest
@@ -51,15 +52,15 @@ class Replicas:
         template = self._engine.template
         graph = keras_graphs.functional_of(template)
         if not self._models or graph is not self._graph:
-            runners = list(map(self._runner, self._engine.layout.replicas))
+            runners = list(map(self._runner, self._engine.target.layout.replicas))
             self._graph, self._models = graph, _rebuilt(template, runners)
         return list(self._models)
 
     def _runner(self, stages: tuple[str, ...]) -> Runner:
         """Return what runs a whole batch on those devices, and leaves the outputs on the last."""
-        layout = dataclasses.replace(self._engine.layout, replicas=(stages,))
-        engine = self._engine.of_one_replica(layout, stages[-1])
-        return stages[0], functools.partial(routing.call, engine)
+        layout = dataclasses.replace(self._engine.target.layout, replicas=(stages,))
+        alone = functools.partial(Target.on_one_replica, layout=layout, results_device=stages[-1])
+        return stages[0], functools.partial(routing.call, self._engine, alone)
 
 
 def _rebuilt(template: keras.Model, runners: Sequence[Runner]) -> list[keras.Model]:

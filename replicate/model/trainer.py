@@ -10,9 +10,8 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_calls, keras_training
+from replicate.driver.calls import Request
 from replicate.driver.engine import Engine
-from replicate.driver.options import Options, Request
-from replicate.emit.process_group import ProcessGroup
 from replicate.estimates import out_of_memory, paper
 from replicate.feeding import borrowed_batches, lookahead
 from replicate.hub import generation
@@ -21,7 +20,7 @@ from replicate.parameters import xla_support
 from replicate.parameters.optimizer_state import optimizers_of, place_training_state
 from replicate.plan.omissions import Omit
 from replicate.saving.resume.fitting import resumable
-from replicate.steps import loops, methods, routing, short_batches
+from replicate.steps import loops, methods, routing
 from replicate.steps.keras_steps import Steps
 from replicate.steps.step_function import StepFunction
 from replicate.tuning import auto
@@ -43,14 +42,13 @@ def _driven(name: str) -> Callable[..., Any]:
 class ParallelTrainer(TemplateProxy):
     """This is the part of a parallel model that compiles, fits, evaluates and predicts."""
 
-    def __init__(
-        self, template: keras.Model, options: Options, process_group: ProcessGroup
-    ) -> None:
+    def __init__(self, engine: Engine) -> None:
+        template = engine.template
         super().__init__(name=template.name, autocast=False, dtype="float32")
         keras_calls.accept_any_arguments(self)
         self.supports_jit = False  # XLA ignores placement, so no enclosing model may use it.
         asked_for = _jit_request_of(template)
-        self._engine = Engine(template, options, process_group)
+        self._engine = engine
         with out_of_memory.explained(self._engine):
             self._engine.place_variables()
         self._chosen_for: Any = None
@@ -65,11 +63,7 @@ class ParallelTrainer(TemplateProxy):
         self._follow_template(asked_for)
 
     def __getattr__(self, name: str) -> Any:
-        if (
-            name == generation.MAKER
-            and "template" in vars(self)
-            and generation.generates_text(self.template)
-        ):
+        if name == generation.MAKER and generation.generates_text(vars(self).get("template")):
             return self._make_generate_function
         return super().__getattr__(name)
 
@@ -81,7 +75,7 @@ class ParallelTrainer(TemplateProxy):
         """Compile the template. `jit_compile` applies to each replica's work and to the update."""
         check_no_strategy()
         given = inspect.signature(self.template.compile).bind(*args, **kwargs).arguments
-        with tf.device(self._engine.layout.host), xla_support.unbarred(self.template):
+        with tf.device(self._engine.host), xla_support.unbarred(self.template):
             self.template.compile(*args, **kwargs)
             usual = keras_training.chooses_xla_by_itself(self.template)
         # A model's own `compile` may pass Keras a setting that it was not given.
@@ -90,7 +84,7 @@ class ParallelTrainer(TemplateProxy):
         self._follow_template("auto" if auto else self.template.jit_compile)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        with tf.device(self._engine.layout.host), xla_support.unbarred(self.template):
+        with tf.device(self._engine.host), xla_support.unbarred(self.template):
             self.template.compile_from_config(config)
         self._follow_template()
 
@@ -98,16 +92,13 @@ class ParallelTrainer(TemplateProxy):
         """Take up the template's compiled state, if it is new."""
         template = self.template
         if keras_training.loss_tracker(template) is not self._compiled_as:
-            self.__dict__["_compiled_as"] = keras_training.loss_tracker(
-                template
-            )  # no metric of ours
+            self.__dict__["_compiled_as"] = keras_training.loss_tracker(template)  # untracked
             with out_of_memory.explained(self._engine):
-                place_training_state(template, self._engine.layout.host)
+                place_training_state(template, self._engine.host)
             self.jit_compile = _jit_request_of(template) if jit_compile is None else jit_compile
         # XLA could not reach the host's variables from the template's default device.
         if template.jit_compile:
-            template.jit_compile = False
-            xla_support.forget_functions(template)
+            xla_support.turn_off(template)
 
     @property
     def jit_compile(self) -> bool:
@@ -160,7 +151,7 @@ class ParallelTrainer(TemplateProxy):
 
         @functools.cache
         def untraced() -> Callable[[Any], Any]:
-            return loops.step_on(engine.layout.host, self._new_keras_function(kind))
+            return loops.step_on(engine.host, self._new_keras_function(kind))
 
         def work() -> paper.Workload | None:
             return driven.drive.specs and steps.workload(f"{kind}_step", driven.drive.specs)
@@ -204,15 +195,13 @@ class ParallelTrainer(TemplateProxy):
         return optimizers, tuple(map(id, self.template.trainable_weights))
 
     def _must_choose(self) -> bool:
-        return self._engine.asked.auto and self._chosen_for != self._what_is_trained()
+        return self._engine.target.auto and self._chosen_for != self._what_is_trained()
 
     def _choose(self, batch: Any, spec: Any) -> StepFunction:
         """Make the choices of `weights_device="auto"`, and return the training step."""
         engine = self._engine
-        trial, work = (
-            Trial(self, batch, spec, engine.process_group),
-            self._steps.workload("train_step", batch),
-        )
+        trial = Trial(self, batch, spec, engine.process_group)
+        work = self._steps.workload("train_step", batch)
         step = auto.choose(engine, trial, work, self._new_training_step)
         self.__dict__["_chosen_for"] = self._what_is_trained()
         self.test_function = self.predict_function = None  # They read the weights where they were.
@@ -232,7 +221,7 @@ class ParallelTrainer(TemplateProxy):
             )
         with contextlib.ExitStack() as stack:
             stack.enter_context(out_of_memory.explained(self._engine))
-            stack.enter_context(short_batches.in_loop(not name.endswith("_on_batch")))
+            stack.enter_context(lookahead.in_loop(lookahead.Loop()))
             if methods.is_own(self.template, name):
                 stack.enter_context(routing.of_layers(self._engine, Request()))
             if name.endswith("_on_batch"):
@@ -248,11 +237,11 @@ class ParallelTrainer(TemplateProxy):
                 call.set("x", borrowed_batches.given_back(call.get("x")))
             if name == "fit":
                 stack.enter_context(resumable(self, self._engine, call, self._training_graph))
-            if self._steps.can_prefetch():
-                steps = call.get("steps_per_epoch" if name == "fit" else "steps")
-                stack.enter_context(lookahead.in_loop(self, steps))
+            steps = call.get("steps_per_epoch" if name == "fit" else "steps")
+            peeks = None if self._steps.obstacle_to_prefetch() else self
+            stack.enter_context(lookahead.in_loop(lookahead.Loop(peeks, steps, has_epochs=True)))
             stack.enter_context(loops.explaining_datasets(self.template, call))
-            results = loops.run_on(self._engine.layout.host, method, name, call)
+            results = loops.run_on(self._engine.host, method, name, call)
         if name == "fit" and (work := self._steps.last_training()):
             self._steps.note_training_batch(work.data, call.get("batch_size"))
         return results

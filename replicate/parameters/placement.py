@@ -1,6 +1,6 @@
 """Choose an owner for each of a model's weights."""
 
-import copy
+import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
@@ -10,10 +10,8 @@ import tensorflow as tf
 from replicate._compat import keras_graphs
 from replicate.ir.layout import Layout
 from replicate.parameters import layer_traits, wide_layers
-from replicate.parameters.owners import bytes_of, move_variables
+from replicate.parameters.owners import bytes_of
 from replicate.parameters.wide_layers import Capacity
-from replicate.parameters.xla_support import bar_xla
-from replicate.util import devices
 
 T = TypeVar("T", bound=Hashable)
 _WITH_SLOTS, _TEMPORARIES = 3, 3  # These are multiples of a weight's size, under Adam.
@@ -21,73 +19,52 @@ _LARGER = 16  # A weight is at least so many times the size of those that go wit
 _FOR_WEIGHTS = 0.75  # of a GPU's memory. The rest is left for activations.
 
 
-class ParameterPlacement:
-    """This chooses each weight's owner when it first sees the weight.
+Owners = Mapping[int, tuple[keras.Variable, str]]  # by the weights' ids
 
-    The owner is the host, unless the weights are `spread` over the devices.
-    """
 
-    def __init__(
-        self, layout: Layout, spread: bool, capacity: Capacity, moves_tables: bool
-    ) -> None:
-        self._layout, self.spread = layout, spread
-        self._capacity, self._moves_tables = capacity, moves_tables
-        self._chosen: dict[int, tuple[keras.Variable, str]] = {}
-        self._loads = dict.fromkeys(layout.devices, 0)
+def own_variables(model: keras.Model) -> list[keras.Variable]:
+    """Return the model's variables, less those that a parallel model inside it has placed."""
+    inner = layer_traits.parallel_models_in(model)
+    others = {id(v) for each in inner for v in layer_traits.variables_of(each.template)}
+    return [variable for variable in layer_traits.variables_of(model) if id(variable) not in others]
 
-    def copy(self) -> "ParameterPlacement":
-        other = copy.copy(self)
-        other._chosen, other._loads = dict(self._chosen), dict(self._loads)
-        return other
 
-    def owner_of(self, variable: keras.Variable) -> str:
-        is_chosen = self.spread and id(variable) in self._chosen
-        return self._chosen[id(variable)][1] if is_chosen else self._layout.host
+@dataclasses.dataclass(frozen=True)
+class Spreader:
+    """This shares weights out over the devices."""
 
-    def place(self, model: keras.Model, stages: Mapping[Hashable, int]) -> None:
-        """Move the model's variables to their owners."""
-        variables = self.choose(model, stages)
-        bar_xla(model, self.spread or self._layout.host != devices.default())
-        move_variables((variable, self.owner_of(variable)) for variable in variables)
+    layout: Layout
+    capacity: Capacity
+    moves_tables: bool
 
-    def choose(self, model: keras.Model, stages: Mapping[Hashable, int]) -> list[keras.Variable]:
-        """Return the variables that are the model's to place, having chosen their owners.
-
-        A weight that `stages` has, by its id, is owned by a device of that stage.
-        """
-        others = {
-            id(v)
-            for inner in layer_traits.parallel_models_in(model)
-            for v in layer_traits.variables_of(inner.template)
-        }
-        if self.spread:
-            self._choose(model, stages, others)
-        return [v for v in layer_traits.variables_of(model) if id(v) not in others]
-
-    def _choose(self, model: keras.Model, stages: Mapping[Hashable, int], others: set[int]) -> None:
+    def owners(self, model: keras.Model, stages: Mapping[Hashable, int], before: Owners) -> Owners:
+        """Add the weights that had no owner. One that `stages` has goes to its stage."""
+        unplaced = set(map(id, own_variables(model))) - before.keys()
         new = {
             id(weight): weight
             for weight in model.weights
-            if id(weight) not in self._chosen
-            and id(weight) not in others
+            if id(weight) in unplaced
             and layer_traits.is_packable(tf.as_dtype(weight.dtype), weight.shape)
         }
         if not new:
-            return
-        layers, host, tables = keras_graphs.layers_in(model), self._layout.host, []
-        for layer in layers:
+            return before
+        chosen, tables, layout = dict(before), [], self.layout
+        loads = {
+            on: sum(bytes_of(w) for w, of in before.values() if of == on) for on in layout.devices
+        }
+        for layer in keras_graphs.layers_in(model):
             for weight in self._held_back(layer):
                 if new.pop(id(weight), None) is not None:
-                    self._chosen[id(weight)] = weight, host
+                    chosen[id(weight)] = weight, layout.host
                     tables += [weight] if self._may_move(layer) else []
-        if self._layout.stages > 1:
+        if layout.stages > 1:
             # A frozen weight is cached where it is read. On any other GPU it would be held twice.
-            is_sole = len(self._layout.replicas) == 1
+            is_sole = len(layout.replicas) == 1
             new = {key: w for key, w in new.items() if w.trainable or (is_sole and key in stages)}
         sizes = {key: bytes_of(weight) for key, weight in new.items()}
-        self._place_tables(tables, sum(sizes.values()))
-        chosen = share_out(sizes, stages, self._layout, self._loads)
-        self._chosen |= {key: (new[key], owner) for key, owner in chosen.items()}
+        chosen.update(self._of_tables(tables, sum(sizes.values()), loads))
+        shared = share_out(sizes, stages, layout, loads)
+        return chosen | {key: (new[key], owner) for key, owner in shared.items()}
 
     def _held_back(self, layer: keras.Layer) -> list[keras.Variable]:
         """Return the layer's weights that are not shared out with the others."""
@@ -96,31 +73,32 @@ class ParameterPlacement:
         # The host pools these statistics, and each would take a copy of its own to a GPU.
         if layer_traits.is_batch_norm(layer) and layer.built:
             return [layer.moving_mean, layer.moving_variance]
-        cut = wide_layers.cut_of(layer, {}, self._capacity)
+        cut = wide_layers.cut_of(layer, {}, self.capacity)
         return [weight for weight, _ in cut.weights] if cut else []
 
     def _may_move(self, layer: keras.Layer) -> bool:
         """Tell whether it is a plain table. One that may be the head too is read by every GPU."""
         is_plain = isinstance(layer, keras.layers.Embedding) and len(layer.weights) == 1
         is_head = hasattr(layer, "tie_weights") and (
-            self._layout.stages > 1 or wide_layers.cut_of(layer, {"reverse": True}, self._capacity)
+            self.layout.stages > 1 or wide_layers.cut_of(layer, {"reverse": True}, self.capacity)
         )
-        return self._moves_tables and is_plain and not is_head
+        return self.moves_tables and is_plain and not is_head
 
-    def _place_tables(self, tables: list[keras.Variable], dense: int) -> None:
+    def _of_tables(self, tables: list[keras.Variable], dense: int, loads: dict[str, int]) -> Owners:
         """Give each table that fits, from the largest down, to the device that holds the least.
 
         `dense` is the size of the other weights. The optimizer is taken to be Adam.
         """
-        layout = self._layout
+        layout, chosen = self.layout, {}
         others = dense * (2 / layout.stages + _WITH_SLOTS / len(layout.devices))
-        room = _FOR_WEIGHTS * self._capacity.total - others
+        room = _FOR_WEIGHTS * self.capacity.total - others
         for table in sorted(tables, key=bytes_of, reverse=True):
-            device, size = min(layout.devices, key=self._loads.__getitem__), bytes_of(table)
+            device, size = min(layout.devices, key=loads.__getitem__), bytes_of(table)
             needed = size * (_WITH_SLOTS + _TEMPORARIES if table.trainable else 1)
-            if _WITH_SLOTS * self._loads[device] + needed <= room:
-                self._chosen[id(table)] = table, device
-                self._loads[device] += size
+            if _WITH_SLOTS * loads[device] + needed <= room:
+                chosen[id(table)] = table, device
+                loads[device] += size
+        return chosen
 
 
 def share_out(

@@ -16,11 +16,11 @@ from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of, state_of
 from replicate.parameters.owners import bytes_of
 from replicate.saving import checkpoints
+from replicate.util import changes
 from replicate.util.notices import warn
 
 _OVERHEAD = 4096  # HDF5 needs fewer bytes than this to describe a variable or a layer.
 _BESIDE_ADAPTERS = "replicate_trained"  # Users' files of adapters have this group.
-_MARK = "replaced_by_replicate"
 
 
 def install(template: keras.Model, host: str) -> None:
@@ -28,12 +28,12 @@ def install(template: keras.Model, host: str) -> None:
     for model in layer_traits.own_layers(template):
         for name, replacement in _REPLACEMENTS.items() if isinstance(model, keras.Model) else []:
             usual = getattr(type(model), name, None)
-            is_free = name not in vars(model) or hasattr(vars(model)[name], _MARK)
+            is_free = name not in vars(model) or getattr(vars(model)[name], "func", 0) is _replaced
             if is_free and usual and usual.__module__.startswith(("keras.", "keras_hub.")):
                 method = usual.__get__(model)
                 own = functools.partial(_replaced, model, method, replacement, host)
-                vars(model)[name] = functools.update_wrapper(own, method, updated=())
-                setattr(own, _MARK, True)
+                functools.update_wrapper(own, method, updated=())
+                changes.keep(model, name, changes.setting(name, own))
 
 
 def size_of_file(model: keras.Model) -> int:

@@ -24,7 +24,7 @@ def dry_run(
     Return None if the function cannot be traced. `data` holds tensors or their specs. Optimizers
     are built, but their `updates` are left out unless they are asked for.
     """
-    template, host, gradients = engine.template, engine.layout.host, list[Gradient | None]()
+    template, host, gradients = engine.template, engine.host, list[Gradient | None]()
 
     def apply(
         optimizer: keras.Optimizer,

@@ -3,19 +3,20 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_graphs, keras_training, keras_variables, tf_functions, tf_graphs
-from replicate.driver import calls, precompile
-from replicate.driver.batch_run import BatchRun
+from replicate._compat import keras_graphs, keras_training, keras_variables, tf_functions
+from replicate.driver import calls, precompile, recipe
+from replicate.driver.batch_run import BatchRun, StepRecord
+from replicate.driver.calls import Captures, Mode, Request, Writes
 from replicate.driver.engine import Engine
-from replicate.driver.options import Captured, Request
 from replicate.driver.tape import recorded_outputs
-from replicate.emit import streams
+from replicate.driver.target import Target
 from replicate.emit.emitter import keep_running
 from replicate.estimates import paper
 from replicate.feeding.local_rows import LocalRows
@@ -57,17 +58,17 @@ class Drive:
     before_run: Callable[[tf.Graph], None] = lambda graph: None
     specs: Nest = None  # of the batch that was traced last
 
+    def retarget(self, target: Target) -> Target:
+        return dataclasses.replace(target, uncompiled=bool(self.short_rows), omit=self.omit)
+
 
 class Steps:
     """This lives as long as Keras's traces of the steps do, which is until the next `compile`."""
 
     def __init__(self, engine: Engine, jit_compile: bool | str) -> None:
         self._engine, self._template = engine, engine.template
-        self._host = engine.layout.host
         self.jit_compile = jit_compile
-        self._planners: dict[str, dict[tuple[Hashable, ...], Captured]] = collections.defaultdict(
-            dict
-        )
+        self._captures: dict[str, Captures] = collections.defaultdict(dict)
         self._updates: dict[int, OptimizerApply] = {}
         self._driven = threading.local()
         self._trained_on: Nest = None  # These are the specs of a full batch.
@@ -75,8 +76,9 @@ class Steps:
         self.graphs: dict[str, tf.Graph] = {}  # of each kind of step, the one that ran last
 
     def forget(self, name: str) -> None:
-        self._planners.pop(name, None)
-        self._prefetchers[name] = Prefetcher(self._engine.layout.devices, self._engine.slices)
+        self._captures.pop(name, None)
+        target = self._engine.target
+        self._prefetchers[name] = Prefetcher(target.layout.devices, target.slices)
         self._updates.clear()
 
     @contextlib.contextmanager
@@ -93,14 +95,14 @@ class Steps:
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Enter this around whatever may have XLA compile a step's programs."""
-        is_direct = self.jit_compile and self._engine.policy.uses(Shortcut.DIRECT_LAUNCH)
+        is_direct = self.jit_compile and self._engine.target.policy.uses(Shortcut.DIRECT_LAUNCH)
         with cuda.launching_directly() if is_direct else contextlib.nullcontext():
             yield
         compile_cache.save()
 
     def workload(self, name: str, data: Nest) -> paper.Workload:
         """Describe a step on such a batch, for a plan on paper whose trace the step can reuse."""
-        return paper.Workload(name, data, self.jit_compile, self._planners[name])
+        return paper.Workload(name, data, self.jit_compile, self._captures[name])
 
     def traced_updates(self) -> list[TracedUpdate | None]:
         """Return each optimizer's update in the latest training step, if it was traced apart."""
@@ -120,12 +122,13 @@ class Steps:
         """Tell whether Keras calls a graph for each batch, from Python."""
         return not self._template.run_eagerly and all(map(self._is_outermost, WORDS))
 
-    def can_prefetch(self) -> bool:
-        """Tell whether each GPU takes one slice, and Keras runs one step at a time."""
-        layout = self._engine.layout
-        is_simple = len(layout.slices) == len(layout.devices) and layout.micro_batches == 1
-        is_simple &= self._engine.policy.uses(Shortcut.PREFETCH)
-        return is_simple and self.takes_one_batch() and all(map(is_gpu, layout.devices))
+    def obstacle_to_prefetch(self) -> str:
+        layout = self._engine.target.layout
+        if not self._engine.target.policy.uses(Shortcut.PREFETCH):
+            return Shortcut.PREFETCH.why_off
+        if layout.stages > 1 or layout.micro_batches > 1 or not all(map(is_gpu, layout.devices)):
+            return "that needs one slice on each GPU"
+        return "" if self.takes_one_batch() else "Keras does not run one graph for each batch"
 
     def prefetching(self, name: str, batch: Nest) -> Scope:
         """Prefetch the next batch during a step on this one."""
@@ -154,74 +157,71 @@ class Steps:
 
     def run(self, name: str, data: Nest) -> Nest:
         """Run the step that `name` names: "train_step", "test_step" or "predict_step"."""
-        template, request = self._template, self._request(name)
-        place_training_state(template, self._host)
-        if not tf.executing_eagerly() and (drive := self._drive(name)):
-            self._begin_graph(drive, data, request)
-        if isinstance(data, tuple) and isinstance(local_rows := data[0], LocalRows):
-            x, own_rows = local_rows.in_place(self._engine.slices(local_rows.rows))
-            data, request.local_rows = (x, *data[1:]), (local_rows.rows, own_rows)
+        template = self._template
+        place_training_state(template, self._engine.host)
+        data, request = self._request(name, data)
+        drive = None if tf.executing_eagerly() else self._drive(name)
+        omit = drive.omit if drive else Omit.NOTHING
         with contextlib.ExitStack() as stack:
             optimizers = optimizers_of(template) if name == "train_step" else []
             for optimizer in optimizers:
-                stack.enter_context(self._updating(optimizer, request.omit))
-            reuses = self._engine.policy.uses(Shortcut.PLAN_CACHE)
+                stack.enter_context(self._updating(optimizer, omit))
+            reuses = self._engine.target.policy.uses(Shortcut.PLAN_CACHE)
             if reuses and self._drive(name) and self.is_keras_alone(name):
                 self._trace_only_once(optimizers, stack)
             with routing.of_template(self._engine, request):
-                run = self._with_loss(name, data, request)
-                if isinstance(run, BatchRun):
-                    return self._finish(run, name == "train_step", request.omit)
+                obstacle = self._run_with_loss(name, data, request, omit)
+                if obstacle is None:
+                    return tf.autograph.experimental.do_not_convert(template.get_metrics_result)()
                 if name == "predict_step" and is_stock_method(template, name):
                     return template.predict_step(data)
-            request.local_rows = None  # its layers may be called on anything
             with routing.of_own_code(self._engine, request, name):
                 results = methods.without_xla(template, name)(data)
-        if run:  # a real fault has been raised again by now
+        first = self._engine.target.layout.devices[0]
+        if obstacle:  # a real fault has been raised again by now
             self._engine.notices.give(
                 f"The loss and metrics of '{template.name}' cannot be spread, so they run once, on "
-                f"{self._engine.layout.devices[0]}. The result is one device's. The cause: {run}",
+                f"{first}. The result is one device's. The cause: {obstacle}",
                 about="the loss",
             )
-        if not request.called and not layer_traits.parallel_models_in(template):
+        if not request.record.called and not layer_traits.parallel_models_in(template):
             self._engine.notices.give(
                 f"The `{name}` of '{template.name}' calls none of its layers, so it runs once, on "
-                f"{self._engine.layout.devices[0]}. To spread its work, put that in a layer.",
+                f"{first}. To spread its work, put that in a layer.",
                 about=name,
             )
         return results
 
     @tf.autograph.experimental.do_not_convert
-    def _begin_graph(self, drive: Drive, data: Nest, request: Request) -> None:
+    def _begin_graph(self, drive: Drive, data: Nest) -> StepRecord:
         """Set up the trace of a step that Python drives."""
         name, graph = drive.name, tf.compat.v1.get_default_graph()
         waiting.begin(f"tracing the {WORDS[name]} step")
-        drive.specs, request.omit = paper.specs_of(data), drive.omit
+        drive.specs = paper.specs_of(data)
         if name == "train_step" and not drive.short_rows:
             self.note_training_batch(drive.specs)
+        short = "this is the short batch at the end of an epoch" * bool(drive.short_rows)
+        record = StepRecord(obstacle_to_prefetch=short or self.obstacle_to_prefetch())
         if self._is_outermost(name):
-            streams.outermost.add(graph)
-            request.prefetched = self._prefetchers[name].inputs(data)
-        if drive.short_rows:
-            request.most_rows = drive.short_rows
-            request.uncompiled = True
-            request.one_each = {id(t) for t in tensors_in(data) if t.shape[:1].as_list() == [None]}
+            record.outermost, record.prefetched = graph, self._prefetchers[name].inputs(data)
+        runs, graphs = record.runs, self.graphs
         with tf.init_scope(), tf.device("CPU:0"):
-            nothing, runs, graphs = tf.constant(0), request.runs, self.graphs
+            nothing = tf.constant(0)
 
         def before_run() -> tf.Tensor:
             graphs[name] = graph
             drive.before_run(graph)
             waiting_runs, runs[:] = runs[:], []
             if waiting_runs:
-                count = len(self._engine.layout.devices)
+                count = len(self._engine.target.layout.devices)
                 waiting.begin(f"compiling the {WORDS[name]} step for {count} devices")
                 self._driven.stack.enter_context(self.compiling())
-                if self._engine.policy.uses(Shortcut.PRECOMPILE):
+                if self._engine.target.policy.uses(Shortcut.PRECOMPILE):
                     precompile.compile_ahead(waiting_runs, count, compile_cache.is_shared())
             return nothing
 
         tf_functions.fed_at_each_call(before_run, tf.TensorSpec((), tf.int32))
+        return record
 
     @tf.autograph.experimental.do_not_convert
     def _trace_only_once(
@@ -240,39 +240,47 @@ class Steps:
                     self._updates[id(optimizer)].build(template.trainable_weights)
 
     @tf.autograph.experimental.do_not_convert
-    def _request(self, name: str) -> Request:
-        if tf.executing_eagerly():
-            return Request()
-        if not is_stock_method(self._template, name):  # it may change the model between two calls
-            asks_for_xla = methods.asks_for_xla(self._template, name)
-            return Request(asks_for_xla or self.jit_compile, is_fixed=self._is_fixed(name))
-        return Request(
+    def _request(self, name: str, data: Nest) -> tuple[Nest, Request]:
+        """Return the batch as the template takes it, and what the step asks of its calls."""
+        template, request = self._template, Request()
+        if not tf.executing_eagerly():
+            # A step of the user's own may change the model between two calls.
+            captures = self._captures[name] if is_stock_method(template, name) else None
+            request = Request(self._mode(name), writes=self._writes(name), captures=captures)
+            if drive := self._drive(name):
+                record = self._begin_graph(drive, data)
+                opened = (t for t in tensors_in(data) if t.shape[:1].as_list() == [None])
+                request = dataclasses.replace(
+                    request,
+                    retarget=drive.retarget,
+                    most_rows=drive.short_rows,
+                    one_each=frozenset(map(id, opened) if drive.short_rows else ()),
+                    record=record,
+                )
+        if isinstance(data, tuple) and isinstance(local := data[0], LocalRows):
+            x, own = local.in_place(self._engine.target.slices(local.rows))
+            return (x, *data[1:]), dataclasses.replace(request, local_rows=(local.rows, own))
+        return data, request
+
+    def _mode(self, name: str) -> Mode:
+        if not is_stock_method(self._template, name):
+            return Mode(methods.asks_for_xla(self._template, name) or self.jit_compile)
+        return Mode(
             self.jit_compile,
-            self._planners[name],
             differentiated=name == "train_step",
             outputs_only=name == "predict_step",
             own_rows_only=self._engine.process_group.sharded and name != "predict_step",
-            is_fixed=self._is_fixed(name),
         )
 
-    def _is_fixed(self, name: str) -> Callable[[keras.Variable], bool] | None:
-        """Return a test of whether the step is likely to leave a variable alone.
-
-        It only shapes the plan. The weight cache reads the answer from the finished graph. Return
-        None if a graph of the user's own may call the step's.
-        """
-        template, graph, drive = self._template, tf.compat.v1.get_default_graph(), self._drive(name)
-        if not drive or not self.has_stock_maker(name):
+    def _writes(self, name: str) -> Writes | None:
+        """Return None if a graph of the user's own may call the step's."""
+        if not (drive := self._drive(name)) or not self.has_stock_maker(name):
             return None
-        optimizers = optimizers_of(template)
-        trained = {id(v) for own in optimizers for v in keras_training.variables_trained_by(own)}
-
-        def is_fixed(variable: keras.Variable) -> bool:
-            learns = name == "train_step" and (variable.trainable or id(variable) in trained)
-            is_assigned = learns or id(variable) in drive.user.assigned
-            return not is_assigned and tf_graphs.is_tracing(graph)
-
-        return is_fixed
+        trains, assigned = name == "train_step", frozenset(drive.user.assigned)
+        if trains:
+            trained = map(keras_training.variables_trained_by, optimizers_of(self._template))
+            assigned |= {id(variable) for own in trained for variable in own}
+        return Writes(trains, assigned, tf.compat.v1.get_default_graph())
 
     def _updating(self, optimizer: keras.Optimizer, omit: Omit) -> Scope:
         if Omit.UPDATE in omit and not is_stock_method(self._template, "train_step"):
@@ -280,46 +288,44 @@ class Steps:
         if "apply" in vars(optimizer) and not is_ours(current(optimizer, "apply")):
             return contextlib.nullcontext()
         if id(optimizer) not in self._updates:
-            sections = self._engine.sections
+            engine = self._engine
             self._updates[id(optimizer)] = OptimizerApply(
                 optimizer,
-                self._host,
+                engine.host,
                 self.jit_compile,
-                sections,
-                self._engine.functions,
-                self._engine.policy,
+                sections=engine.sections,
+                cache=engine.memo.functions,
+                policy=engine.target.policy,
             )
         return overridden(optimizer, apply=self._updates[id(optimizer)])
 
     @tf.autograph.experimental.do_not_convert
-    def _with_loss(self, name: str, data: Nest, request: Request) -> BatchRun | str | None:
-        """Prepare Keras's own step as one program, whose last calls are the loss and the metrics.
+    def _run_with_loss(self, name: str, data: Nest, request: Request, omit: Omit) -> str | None:
+        """Run Keras's own step as one program, whose last calls are the loss and the metrics.
 
-        If they cannot be part of it, they run on one device. It then gives any reason to report.
+        If that cannot be done, return a reason to report, which may be empty.
         """
-        template = self._template
-        if request.planners is None or name == "predict_step":
-            return None
+        template, training = self._template, name == "train_step"
+        if request.captures is None or name == "predict_step":
+            return ""
         if not is_stock_method(template, "compute_metrics"):  # Keras runs it after the update
-            return None
-        scoring.build(template, data, name == "train_step")
-        loss, arguments, told = scoring.of_batch(template, data, name == "train_step")
+            return ""
+        scoring.build(template, data, training)
+        body = scoring.of_batch(template, data, training)
         try:
-            return calls.prepare(
-                self._engine, loss, arguments, request, template, told, penalties=False
-            )
+            recipe.run(self._engine, request, body, functools.partial(self._finish, training, omit))
         except (calls.OtherDevices, calls.MustRunAsWritten):
-            return None
+            return ""
         except trace.Unspreadable as obstacle:  # a layer's call will give its own notice
-            return str(obstacle) if obstacle.in_loss else None
+            return str(obstacle) if obstacle.in_loss else ""
         except trace.Untraceable as failure:
             logger.info("The step of '%s' cannot be traced.", template.name, exc_info=True)
             return str(failure)
+        return None
 
-    @tf.autograph.experimental.do_not_convert
-    def _finish(self, run: BatchRun, training: bool, omit: Omit) -> Nest:
+    def _finish(self, training: bool, omit: Omit, run: BatchRun) -> None:
         template, optimizer = self._template, self._template.optimizer
-        place_training_state(template, self._host)
+        place_training_state(template, self._engine.host)
         if weights := template.trainable_weights if training else []:
             seed = optimizer.scale_loss(tf.ones(()))
             if update := self._planned_update(run, weights):
@@ -329,10 +335,9 @@ class Steps:
             else:
                 optimizer.apply_gradients(zip(run.gradients(weights, seed), weights, strict=True))
         else:
-            recorded_outputs(run, differentiable=False)
+            recorded_outputs(run)
             if training:
                 warn("The model does not have any trainable weights.")
-        return template.get_metrics_result()
 
     def _planned_update(
         self, run: BatchRun, weights: list[keras.Variable]
@@ -344,12 +349,12 @@ class Steps:
         optimizer = self._template.optimizer
         update, outer = current(optimizer, "apply"), optimizer.apply_gradients
         is_stock = getattr(outer, "__func__", None) is keras.Optimizer.apply_gradients
-        is_early = self._engine.policy.uses(Shortcut.EARLY_UPDATE)
+        is_early = self._engine.target.policy.uses(Shortcut.EARLY_UPDATE)
         if not (is_stock and is_early and isinstance(update, OptimizerApply)):
             return None
         if not all(isinstance(weight, keras.Variable) for weight in weights):
             return None
-        gains = self._engine.policy.packs or update.worth_compiling(weights)
+        gains = self._engine.target.policy.packs or update.worth_compiling(weights)
         return update if gains and run.can_update(weights + optimizer.variables) else None
 
 

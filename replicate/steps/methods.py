@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_functions
+from replicate.driver.calls import Mode, Request
 from replicate.driver.engine import Engine
-from replicate.driver.options import Request
 from replicate.estimates import out_of_memory
 from replicate.steps import routing
 
@@ -43,11 +43,11 @@ def bound(parallel: keras.Model, engine: Engine, name: str) -> Callable[..., Any
     @functools.wraps(method)
     def routed(*args: Any, **kwargs: Any) -> Any:
         if of_weights:
-            with tf.device(engine.layout.host):
+            with tf.device(engine.host):
                 return method(*args, **kwargs)
         with (
             out_of_memory.explained(engine),
-            routing.of_own_code(engine, Request(jit_compile), name),
+            routing.of_own_code(engine, Request(Mode(jit_compile)), name),
         ):
             return method(*args, **kwargs)
 

@@ -21,19 +21,22 @@ from replicate._compat import (
     tf_graphs,
     tf_tapes,
 )
-from replicate.driver import calls
+from replicate.driver import calls, recipe
+from replicate.driver.calls import Request, Writes
 from replicate.driver.engine import Engine
-from replicate.driver.options import Request
+from replicate.driver.lower import claim_own_devices
 from replicate.driver.tape import recorded_outputs
+from replicate.driver.target import Retarget
 from replicate.estimates import out_of_memory, paper
 from replicate.parameters import layer_traits
 from replicate.steps import own_draws
 from replicate.tracing import trace
+from replicate.tracing.body import Body
 from replicate.tracing.draws import Numbers
 from replicate.tracing.tensors import Nest
 from replicate.update.device_functions import Between
 from replicate.util.changes import Scope, current, holding, overridden
-from replicate.util.notices import ON_ONE_DEVICE, logger
+from replicate.util.notices import OnOneDevice, logger
 
 _suspended = contextvars.ContextVar("suspended", default=False)
 _uncompiled = contextvars.ContextVar("uncompiled", default=False)
@@ -61,13 +64,16 @@ def stays_plain() -> bool:
     return trace.is_inside() or keras_saving.is_exporting()
 
 
-def call(engine: Engine, /, *args: Nest, **kwargs: Nest) -> Nest:
-    calls.claim_own_devices(engine)
+def call(engine: Engine, retarget: Retarget, /, *args: Nest, **kwargs: Nest) -> Nest:
+    claim_own_devices(engine.template, retarget(engine.target))
 
     def work() -> paper.Workload:
         return paper.Workload("train_step" if tf_tapes.is_recording() else "predict_step", args[:1])
 
-    with out_of_memory.explained(engine, work), of_template(engine, Request()):
+    with (
+        out_of_memory.explained(engine, work, retarget),
+        of_template(engine, Request(retarget=retarget)),
+    ):
         return engine.template(*args, **kwargs)
 
 
@@ -76,7 +82,7 @@ def of_template(engine: Engine, request: Request) -> Iterator[None]:
     """Have `template(x)` run on the replicas, and everything else on the host."""
     with contextlib.ExitStack() as stack:
         if not stays_plain():
-            stack.enter_context(tf.device(engine.layout.host))
+            stack.enter_context(tf.device(engine.host))
             stack.enter_context(_routed(engine, request, [engine.template], _call))
         yield
 
@@ -106,10 +112,15 @@ def of_own_code(
     if stays_plain() or tf_datasets.is_in_dataset():
         yield
         return
-    device = engine.layout.devices[0]
-    between = Between(engine.layout.host, device)
+    device, retarget = _first_device(engine, request), request.retarget
+    between = Between(engine.host, device, request.record.of_weights)
     with contextlib.ExitStack() as stack:
-        request = dataclasses.replace(request, results_on=device, is_in_own_code=True)
+        request = dataclasses.replace(
+            request,
+            retarget=lambda target: dataclasses.replace(retarget(target), results_device=device),
+            local_rows=None,  # Layers may be called on anything.
+            is_in_own_code=True,
+        )
         stack.enter_context(of_layers(engine, request))
         stack.enter_context(uncompiled())
         stack.enter_context(tf.device(device if tf.executing_eagerly() else None))
@@ -117,14 +128,14 @@ def of_own_code(
             stack.enter_context(tf_graphs.rewriting_ops(between.note))
         else:
             stack.enter_context(tf.compat.v1.get_default_graph().device(between))
-            numbers = Numbers.of(engine.template, request.jit_compile)
+            numbers = Numbers.of(engine.template, request.mode.jit_compile)
             stack.enter_context(own_draws.rewritten(numbers))
         yield
     if cause is not None:
-        return _note_running_as_written(engine, name, cause, is_heavy=bool(between.heavy))
+        return _note_running_as_written(engine, request, name, cause, is_heavy=bool(between.heavy))
     # After one of these notices, the products that were seen are those of the model itself.
-    is_explained = engine.notices.has_given(ON_ONE_DEVICE)
-    if between.heavy and len(engine.slices(0).sizes) > 1 and not is_explained:
+    is_explained = engine.notices.has_run_on_one_device()
+    if between.heavy and retarget(engine.target).divides_batches and not is_explained:
         engine.notices.give(
             f"The `{name}` of '{engine.template.name}' has a {between.heavy} op outside the layers "
             f"that it owns, which runs once, on {device}. The result is one device's. To spread "
@@ -133,13 +144,19 @@ def of_own_code(
         )
 
 
-def _note_running_as_written(engine: Engine, name: str, cause: str, is_heavy: bool) -> None:
-    if cause and len(engine.slices(0).sizes) > 1:
+def _first_device(engine: Engine, request: Request) -> str:
+    return request.retarget(engine.target).layout.devices[0]
+
+
+def _note_running_as_written(
+    engine: Engine, request: Request, name: str, cause: str, is_heavy: bool
+) -> None:
+    if cause and request.retarget(engine.target).divides_batches:
         (engine.notices.give if is_heavy else engine.notices.warn)(
             f"The Python code of '{name}' {cause}, so it runs as it is written, on "
-            f"{engine.layout.devices[0]}, and the layers that it calls are spread one by one. The "
-            "result is one device's. To make it quicker, keep side effects out of `call`.",
-            about=f"{ON_ONE_DEVICE}: {cause}",  # The models around a layer have its cause too.
+            f"{_first_device(engine, request)}, and the layers that it calls are spread one by "
+            "one. The result is one device's. To make it quicker, keep side effects out of `call`.",
+            about=OnOneDevice(cause),  # The models around a layer have its cause too.
         )
 
 
@@ -154,7 +171,7 @@ def _routed(
             spread = functools.partial(by, engine, request, layer, current(layer, name))
             stack.enter_context(overridden(layer, **{name: spread}))
             if not layer.built:
-                build = functools.partial(_build, engine.layout.host, current(layer, "build"))
+                build = functools.partial(_build, engine.host, current(layer, "build"))
                 stack.enter_context(overridden(layer, build=build))
         yield
 
@@ -177,18 +194,18 @@ def _call(
 ) -> Nest:
     if keras_calls.in_symbolic_scope() or _suspended.get() or stays_plain():
         return plain(*args, **kwargs)
-    request.called.add(layer.name)
+    request.record.called.add(layer.name)
     if tf_tapes.is_vectorizing():
         engine.notices.give(
             f"'{layer.name}' is called under `pfor`, as by `vectorized_map`, which keeps no op's "
             "device, so it runs on one. The result is one device's. To spread it, call it on the "
             "whole batch.",
-            about=ON_ONE_DEVICE,
+            about=OnOneDevice(),
         )
         with trace.inside():
             return plain(*args, **kwargs)
     try:
-        with engine.lock, tf.device(engine.layout.host):
+        with engine.lock, tf.device(engine.host):
             arguments = _as_tensors(layer, args, kwargs)
             spread = _eagerly if tf.executing_eagerly() else _in_graph
             return spread(engine, request, layer, arguments)
@@ -197,12 +214,13 @@ def _call(
     except calls.MustRunAsWritten as reason:
         name, cause = layer.name, str(reason)
     if request.is_in_own_code and cause is not None:
-        _note_running_as_written(engine, name, cause, is_heavy=False)
+        _note_running_as_written(engine, request, name, cause, is_heavy=False)
         return plain(*args, **kwargs)
-    request = dataclasses.replace(request, planners=None, own_rows_only=False, local_rows=None)
+    mode = request.mode._replace(own_rows_only=False)
+    request = dataclasses.replace(request, mode=mode, captures=None)
     with of_own_code(engine, request, name, cause):
         outputs = plain(*args, **kwargs)
-    engine.place_variables()
+    engine.place_variables(request.retarget)
     return outputs
 
 
@@ -226,21 +244,21 @@ def _called(layer: keras.Layer, args: Nest, kwargs: Nest) -> Nest:
 
 
 def _spread(engine: Engine, request: Request, layer: keras.Layer, arguments: Nest) -> Nest:
+    body = Body(layer, functools.partial(_called, layer), arguments)
+    finish = functools.partial(recorded_outputs, differentiable=request.mode.differentiated)
     try:
-        run = calls.prepare(engine, functools.partial(_called, layer), arguments, request, layer)
+        return recipe.run(engine, request, body, finish)
     except trace.Unspreadable as obstacle:
         engine.notices.give(
-            f"'{layer.name}' runs once, on {engine.layout.devices[0]}, because {obstacle}. The "
-            f"result is one device's. To spread it, {obstacle.way_out}.",
-            about=ON_ONE_DEVICE,
+            f"'{layer.name}' runs once, on {_first_device(engine, request)}, because {obstacle}. "
+            f"The result is one device's. To spread it, {obstacle.way_out}.",
+            about=OnOneDevice(),
         )
-    else:
-        return recorded_outputs(run, request.differentiated)
-    return _on_one_device(engine, layer, arguments)
+    return _on_one_device(_first_device(engine, request), layer, arguments)
 
 
-def _on_one_device(engine: Engine, layer: keras.Layer, arguments: Nest) -> Nest:
-    with tf.device(engine.layout.devices[0]), trace.inside():
+def _on_one_device(device: str, layer: keras.Layer, arguments: Nest) -> Nest:
+    with tf.device(device), trace.inside():
         return _called(layer, *arguments)
 
 
@@ -260,13 +278,12 @@ def _in_graph(engine: Engine, request: Request, layer: keras.Layer, arguments: N
 
 def _eagerly(engine: Engine, request: Request, layer: keras.Layer, arguments: Nest) -> Nest:
     mode = id(layer), repr(keras_calls.call_arguments())
-    if mode in engine.untraceable:
-        return _once(engine, layer, arguments, engine.untraceable[mode])
+    if mode in engine.memo.untraceable:
+        return _once(engine, request, layer, arguments, engine.memo.untraceable[mode])
     learns = tf_tapes.is_recording()
-    request = dataclasses.replace(
-        request, jit_compile=False, is_fixed=lambda variable: not (learns and variable.trainable)
-    )
-    with engine.weight_cache.running(engine.eager_calls[learns]):
+    uncompiled = request.mode._replace(jit_compile=False)
+    request = dataclasses.replace(request, mode=uncompiled, writes=Writes(trainable=learns))
+    with engine.weight_cache.running(engine.weight_cache.eager_calls[learns]):
         try:
             return _spread(engine, request, layer, arguments)
         except trace.Untraceable as failure:
@@ -274,19 +291,22 @@ def _eagerly(engine: Engine, request: Request, layer: keras.Layer, arguments: Ne
             inner = failure.layer
             where = "" if inner in (None, layer) else f"in layer '{inner.name}', "
             reason = f"{where}{failure}"
-    outputs = _once(engine, layer, arguments, reason)  # a real fault is raised again here
-    engine.untraceable[mode] = reason
+    outputs = _once(engine, request, layer, arguments, reason)  # a real fault is raised again here
+    engine.memo.untraceable[mode] = reason
     return outputs
 
 
-def _once(engine: Engine, layer: keras.Layer, arguments: Nest, reason: str) -> Nest:
-    device, outputs = engine.layout.devices[0], _on_one_device(engine, layer, arguments)
-    engine.place_variables()
+def _once(
+    engine: Engine, request: Request, layer: keras.Layer, arguments: Nest, reason: str
+) -> Nest:
+    device = _first_device(engine, request)
+    outputs = _on_one_device(device, layer, arguments)
+    engine.place_variables(request.retarget)
     engine.notices.give(
         f"The `call` of '{layer.name}' cannot be traced, so it runs once, on {device}. The result "
         "is one device's. To spread it, write it with ops alone: no `.numpy()`, and no "
         f"Python `if` on a tensor. The cause: {reason}",
-        about=f"{ON_ONE_DEVICE}: {layer.name}",
+        about=OnOneDevice(layer.name),
     )
     return outputs
 

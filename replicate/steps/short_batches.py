@@ -4,32 +4,26 @@ It is measured against the loop's first batch. A resumed `fit` reads that one to
 same choices as a run that was never stopped.
 """
 
-import contextvars
-
 import tensorflow as tf
 
 from replicate.estimates.paper import specs_of
+from replicate.feeding import lookahead
 from replicate.tracing.tensors import Nest
-from replicate.util.changes import Scope, holding
-
-_first: contextvars.ContextVar[list[Nest] | None] = contextvars.ContextVar("first", default=None)
 
 
-def in_loop(is_loop: bool) -> Scope:
-    """Follow the batches of one `fit`, `evaluate` or `predict`. Outside those none is short."""
-    return holding(_first, [] if is_loop else None)
-
-
-def note(batch: Nest) -> None:
-    if (first := _first.get()) == []:
-        first.append(specs_of(batch))
+def note(batch: Nest) -> Nest:
+    """Return the specs of the loop's first batch, which may be this one."""
+    loop = lookahead.ongoing()
+    if loop.has_epochs and loop.first is None:
+        loop.first = specs_of(batch)
+    return loop.first
 
 
 def open_specs(batch: Nest) -> Nest:
     """Return specs that leave the rows open, if the batch is like the first but has fewer."""
-    note(batch)
-    first, own = tf.nest.flatten(_first.get()), tf.nest.flatten(batch)
-    if _first.get() is None or len(first) != len(own):
+    usual = note(batch)
+    first, own = tf.nest.flatten(usual), tf.nest.flatten(batch)
+    if usual is None or len(first) != len(own):
         return None
     specs, counts = [], set()
     for spec, tensor in zip(first, own, strict=True):
@@ -41,5 +35,5 @@ def open_specs(batch: Nest) -> Nest:
         elif tensor is not None and not (spec and isinstance(tensor, tf.Tensor)):
             return None
         specs.append(spec)
-    is_short = len(counts) == 1 and all(0 < rows < usual for rows, usual in counts)
+    is_short = len(counts) == 1 and all(0 < rows < full for rows, full in counts)
     return tf.nest.pack_sequence_as(batch, specs) if is_short else None

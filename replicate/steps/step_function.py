@@ -36,12 +36,13 @@ class StepFunction:
         function: Callable[[Any], Any],
         omit: Omit = Omit.NOTHING,
     ) -> None:
-        self._engine, self._steps, host = engine, steps, engine.layout.host
+        self._engine, self._steps, host = engine, steps, engine.host
         self.drive = Drive(name, CacheUser(), omit=omit)
         self._batches_in_a_step = engine.template.steps_per_execution
         self._placed = loops.step_on(host, function)
         self._on_batch = loops.on_one_batch(host, function, self._batches_in_a_step > 1)
-        self._takes_one_batch, self._prefetches = steps.takes_one_batch(), steps.can_prefetch()
+        self._takes_one_batch = steps.takes_one_batch()
+        self._prefetches = not steps.obstacle_to_prefetch()
         self._is_keras_graph = steps.has_stock_maker(name) and not engine.template.run_eagerly
         self._short: dict[Hashable, Callable[[Nest], Nest] | None] = {}
 
@@ -74,7 +75,7 @@ class StepFunction:
                 update.on_zeros()
 
         def run() -> None:
-            with tf.device(self._engine.layout.host), tf_functions.without_grappler():
+            with tf.device(self._engine.host), tf_functions.without_grappler():
                 alone()
 
         return run
@@ -92,11 +93,11 @@ class StepFunction:
         if not self._takes_one_batch or self._engine.process_group.sharded:
             return None
         specs = short_batches.open_specs(batch)
-        if specs is None or not self._engine.policy.uses(Shortcut.SHORT_BATCH):
+        if specs is None or not self._engine.target.policy.uses(Shortcut.SHORT_BATCH):
             return None
         # A graph has no more micro-batches than its rows can fill.
         rows = paper.Workload(self.drive.name, batch).rows
-        key = repr(specs), self._engine.for_at_most(rows)
+        key = repr(specs), self._engine.target.for_at_most(rows).layout
         if key not in self._short:
             is_unsuited = not (self._gains_by_a_second_graph() and self._fits_uncompiled(batch))
             is_unsuited = self._engine.process_group.anywhere("a trial of settings", is_unsuited)
@@ -110,12 +111,17 @@ class StepFunction:
 
     def _fits_uncompiled(self, batch: Nest) -> bool:
         limits = tf_devices.memory_limits()
-        gpus = limits.keys() & set(self._engine.layout.devices) if self._steps.jit_compile else ()
+        gpus = (
+            limits.keys() & set(self._engine.target.layout.devices)
+            if self._steps.jit_compile
+            else ()
+        )
         peaks = {gpu: tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in gpus}
         if self.drive.specs and all(_UNCOMPILED_MEMORY * peaks[gpu] < limits[gpu] for gpu in gpus):
             return True
-        work = dataclasses.replace(self._steps.workload(self.drive.name, batch), uncompiled=True)
-        found = paper.estimate_if_possible(self._engine, work) if gpus else None
+        work = self._steps.workload(self.drive.name, batch)
+        target = dataclasses.replace(self._engine.target, uncompiled=True)
+        found = paper.estimate_if_possible(self._engine, work, target) if gpus else None
         return not found or paper.fits(found)
 
     def _unoptimised(self, specs: Nest, rows: int | None) -> Callable[[Nest], Nest]:
@@ -125,9 +131,9 @@ class StepFunction:
         with (
             steps.driving(drive),
             tf_functions.without_grappler(),
-            tf.device(self._engine.layout.host),
+            tf.device(self._engine.host),
         ):
-            placed = loops.step_on(self._engine.layout.host, traced.get_concrete_function(specs))
+            placed = loops.step_on(self._engine.host, traced.get_concrete_function(specs))
 
         def run(batch: Nest) -> Nest:
             with steps.driving(drive), tf_functions.without_grappler():

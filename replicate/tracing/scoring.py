@@ -1,8 +1,6 @@
 """Write Keras's own step, up to its loss and metrics, as one function of tensors."""
 
 import contextlib
-from collections.abc import Callable
-from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -10,15 +8,10 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_training
 from replicate.parameters.optimizer_state import optimizers_of
 from replicate.tracing import trace
+from replicate.tracing.body import Body
 from replicate.tracing.inputs import Rows
 from replicate.tracing.tensors import Nest
 from replicate.util.changes import current, overridden
-
-
-class Scoring(NamedTuple):
-    function: Callable[..., tf.Tensor]
-    arguments: tuple[Nest, ...]
-    told: dict[int, Rows]  # what the first axes of the targets and their weights are, by id
 
 
 class _Built(BaseException):
@@ -42,7 +35,7 @@ def build(model: keras.Model, data: Nest, training: bool) -> None:
         model.built = True
 
 
-def of_batch(model: keras.Model, data: Nest, training: bool) -> Scoring:
+def of_batch(model: keras.Model, data: Nest, training: bool) -> Body:
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     paired = Rows.ONE_EACH if keras_training.has_stock_loss(model) else Rows.NONE
     targets = set(map(id, keras.tree.flatten((y, sample_weight))))
@@ -54,7 +47,7 @@ def of_batch(model: keras.Model, data: Nest, training: bool) -> Scoring:
         with keras_training.weighing_output_losses(model, known_rows):
             return _score(model, x, y, sample_weight, training)
 
-    return Scoring(loss, arguments, told)
+    return Body(model, loss, arguments, told, scores=True)
 
 
 def _score(model: keras.Model, x: Nest, y: Nest, sample_weight: Nest, training: bool) -> tf.Tensor:

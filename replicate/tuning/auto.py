@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from replicate.driver.engine import Engine
-from replicate.driver.options import Options
+from replicate.driver.target import Target
 from replicate.emit.errors import is_for_want_of_memory
 from replicate.estimates import paper
 from replicate.steps.step_function import StepFunction
@@ -22,7 +22,7 @@ _NEGLIGIBLE = 0.03  # of a step
 
 class _Timed(NamedTuple):
     seconds: float
-    options: Options
+    target: Target
     step: StepFunction
 
 
@@ -43,7 +43,7 @@ def choose(
         step, reason = chooser.winner()
     waiting.end()
     if not engine.process_group.index:
-        print(f'replicate: "auto" chose {reason}. To pin it, pass {_arguments(engine.options)}.')
+        print(f'replicate: "auto" chose {reason}. To pin it, pass {_arguments(engine.target)}.')
     return step
 
 
@@ -60,14 +60,17 @@ class _Chooser:
 
     def time_all(self) -> None:
         """Time each placement, with `recompute` only if it does not fit without."""
-        asked, broken = self._engine.asked, self._engine.policy.broken_links
+        asked, broken = self._engine.asked, self._engine.target.broken_links
         for place in ["CPU:0"] if broken else ["spread", "CPU:0"]:
             for recompute in sorted({asked.recompute, True}):
-                options = dataclasses.replace(asked.with_weights_on(place), recompute=recompute)
-                if self._fits(options) and self._time(options):
+                target = self._setting(place, recompute)
+                if self._fits(target) and self._time(target):
                     break
             if place == "spread" and self._cannot_be_beaten():
                 return
+
+    def _setting(self, place: str, recompute: bool) -> Target:
+        return dataclasses.replace(self._engine.target.with_weights_on(place), recompute=recompute)
 
     def _cannot_be_beaten(self) -> bool:
         """Tell whether to spare the user a second start-up.
@@ -75,7 +78,7 @@ class _Chooser:
         Weights on the CPU relieve the GPUs of the update alone, and add copies. So they can save
         no more than the time of that update.
         """
-        if not self._timed or self._timed[0].options.recompute != self._engine.asked.recompute:
+        if not self._timed or self._timed[0].target.recompute != self._engine.asked.recompute:
             return False
         group, (seconds, _, step) = self._engine.process_group, self._timed[0]
         update = step.update_alone()
@@ -85,53 +88,49 @@ class _Chooser:
         self._update_seconds = quickest(update, group, seconds=0)
         return self._update_seconds < _NEGLIGIBLE * seconds
 
-    def _fits(self, options: Options) -> bool:
+    def _fits(self, target: Target) -> bool:
         waiting.begin("estimating the memory of each setting")
-        found = paper.estimate_if_possible(self._engine, self._work, options)
+        found = paper.estimate_if_possible(self._engine, self._work, target)
         is_too_large = bool(found and not paper.fits(found))
         return not self._engine.process_group.anywhere("a trial of settings", is_too_large)
 
-    def _time(self, options: Options) -> bool:
-        """Time the step under these options. Return False if it runs out of memory after all."""
+    def _time(self, target: Target) -> bool:
+        """Time the step under this target. Return False if it runs out of memory after all."""
         engine = self._engine
         try:
-            engine.use(options)
+            engine.use(target)
             self.latest = step = self._make()
             is_untimed = engine.template.run_eagerly or self._effect
             if engine.process_group.anywhere("a trial of settings", bool(is_untimed)):
                 raise CannotUndo(f"its Python code {self._effect or 'runs eagerly'}")
-            timing = f"timing {_arguments(options)}"
+            timing = f"timing {_arguments(target)}"
             seconds = self._trial.seconds(step, lambda: waiting.begin(timing))
         except tf.errors.OpError as error:
             # In a cluster, the other workers are waiting in that step.
             if not is_for_want_of_memory(error) or engine.process_group.count > 1:
                 raise
-            logger.info("%s ran out of memory.", _arguments(options), exc_info=True)
+            logger.info("%s ran out of memory.", _arguments(target), exc_info=True)
             return False
-        self._timed.append(_Timed(seconds, options, step))
+        self._timed.append(_Timed(seconds, target, step))
         return True
 
     def winner(self) -> tuple[StepFunction, str]:
         if not self._timed:
-            smallest = self._engine.asked.with_weights_on("CPU:0")
-            self._engine.use(dataclasses.replace(smallest, recompute=True))
-            return (
-                self._make(),
-                "the setting that needs the least memory, since none seems to fit",
-            )
-        seconds, options, step = min(self._timed, key=lambda each: each.seconds)
-        if options != self._engine.options:
-            self._engine.use(options)
-        times = [f"{units.duration(t.seconds)} {_words(t.options)}" for t in self._timed]
+            self._engine.use(self._setting("CPU:0", recompute=True))
+            return self._make(), "the setting that needs the least memory, since none seems to fit"
+        seconds, target, step = min(self._timed, key=lambda each: each.seconds)
+        if target != self._engine.target:
+            self._engine.use(target)
+        times = [f"{units.duration(t.seconds)} {_words(t.target)}" for t in self._timed]
         if self._update_seconds < _NEGLIGIBLE * seconds and not times[1:]:
             times.append(f"at least {units.duration(seconds - self._update_seconds)} on the CPU")
-        reason = f"weights {_words(options)} (a step takes {', and '.join(times)})"
+        reason = f"weights {_words(target)} (a step takes {', and '.join(times)})"
         return step, reason
 
 
-def _words(options: Options) -> str:
-    return ("spread" if options.spread else "on the CPU") + " with recompute" * options.recompute
+def _words(target: Target) -> str:
+    return ("spread" if target.spread else "on the CPU") + " with recompute" * target.recompute
 
 
-def _arguments(options: Options) -> str:
-    return f'weights_device="{options.weights_device}"' + ", recompute=True" * options.recompute
+def _arguments(target: Target) -> str:
+    return f'weights_device="{target.weights_device}"' + ", recompute=True" * target.recompute

@@ -10,7 +10,6 @@ import tensorflow as tf
 from replicate._compat import tf_functions
 from replicate.emit.process_group import ProcessGroup
 from replicate.feeding import lookahead
-from replicate.steps import short_batches
 from replicate.steps.step_function import StepFunction
 from replicate.steps.step_state import SavedState
 from replicate.tracing import ops
@@ -38,8 +37,7 @@ class Trial(SavedState):
         batches = lookahead.Batches(itertools.repeat(self._batch), self._spec)
         with (
             overridden(step.drive, before_run=self._before_run),
-            lookahead.in_loop(self._model, None),
-            short_batches.in_loop(False),
+            lookahead.in_loop(lookahead.Loop(self._model)),
         ):
             step(batches)
             warmed_up()

@@ -18,6 +18,7 @@ from replicate.update import loss_scaling, table_update, update_buckets
 from replicate.update.device_functions import BesideInputs
 from replicate.update.traced_update import TracedUpdate
 from replicate.update.update_buckets import Bucket, BucketKind
+from replicate.util import changes
 from replicate.util.changes import current, overridden
 from replicate.util.shortcuts import Shortcut
 
@@ -228,7 +229,8 @@ def take_over_optimizers(weights: Sequence[keras.Variable], host: str) -> None:
         trained = set(map(id, keras_training.variables_trained_by(optimizer)))
         if trained and trained <= ours and "apply" not in vars(optimizer):
             optimizer_state.place_optimizers(host, [optimizer])
-            vars(optimizer)["apply"] = functools.partial(_apply_on_owner, optimizer, host)
+            own = functools.partial(_apply_on_owner, optimizer, host)
+            changes.keep(optimizer, "apply", changes.setting("apply", own))
 
 
 def _apply_on_owner(

@@ -1,16 +1,12 @@
 """Place the ops of code that names no device: an optimizer's update, or a user's own step."""
 
 import collections
-import weakref
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from replicate._compat import keras_calls, tf_graphs
 from replicate.tracing import ops, trace
-
-# The ops that give weights' gradients, and those that work on nothing but these and weights.
-of_weights: weakref.WeakSet[tf.Operation] = weakref.WeakSet()
 
 
 class BesideInputs:
@@ -51,8 +47,10 @@ class Between(BesideInputs):
     All other work goes to `device`.
     """
 
-    def __init__(self, host: str, device: str) -> None:
+    def __init__(self, host: str, device: str, of_weights: set[tf.Operation]) -> None:
+        """`of_weights` has the ops that give weights' gradients. It gains those that follow."""
         super().__init__(host)
+        self._of_weights = of_weights
         self._device = f"/device:{device}"
         self.heavy: str | None = None  # the type of the first product
 
@@ -68,8 +66,10 @@ class Between(BesideInputs):
         sizable = [t for t in op.inputs if t.shape.rank != 0 and not _is_made_up(t)]
         if any(tensor.dtype == tf.resource for tensor in op.inputs):
             return super().__call__(op)
-        if sizable and all(t.op in of_weights or t.op.type == "ReadVariableOp" for t in sizable):
-            of_weights.add(op)
+        if sizable and all(
+            t.op in self._of_weights or t.op.type == "ReadVariableOp" for t in sizable
+        ):
+            self._of_weights.add(op)
             return super().__call__(op)
         return self._device
 

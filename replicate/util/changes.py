@@ -1,55 +1,77 @@
-"""Change an attribute of one object, or a context variable, for a while."""
+"""Change a user's object in a way that can be undone, for a while or for good.
+
+A change returns its own undo. Attributes are set on the instance, unseen by Keras's tracking.
+"""
 
 import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 Scope = contextlib.AbstractContextManager[object]
-
-_lock = threading.Lock()
-_ABSENT = object()
+Undo = Callable[[Any], object]  # It is given the object again, so that it need not keep that alive.
+Change = Callable[[Any], Undo]
 T = TypeVar("T")
+
+_ABSENT = object()
+_lock = threading.Lock()
+_lasting: dict[int, dict[str, Undo]] = {}  # by the object's id, and the change's name
+
+
+def setting(name: str, value: object) -> Change:
+    def change(target: object) -> Undo:
+        before, vars(target)[name] = vars(target).get(name, _ABSENT), value
+        return functools.partial(_restore, name, before)
+
+    return change
+
+
+def _restore(name: str, before: object, target: object) -> None:
+    vars(target).pop(name, None)
+    if before is not _ABSENT:
+        vars(target)[name] = before
+
+
+def keep(target: object, name: str, change: Change) -> None:
+    """Make a change that lasts. If one of that name was made before, its undo serves for both."""
+    undo = change(target)
+    if id(target) not in _lasting:
+        weakref.finalize(target, _lasting.pop, id(target), None)
+    _lasting.setdefault(id(target), {}).setdefault(name, undo)
+
+
+def kept(target: object) -> set[str]:
+    return set(_lasting.get(id(target), ()))
+
+
+def undo(target: object, name: str) -> None:
+    _lasting[id(target)].pop(name)(target)
 
 
 @contextlib.contextmanager
-def holding(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
-    """Have the context variable hold this value meanwhile."""
-    token = variable.set(value)
+def undone_on_error(targets: Sequence[object]) -> Iterator[None]:
+    """If the code inside fails, undo the lasting changes that it was the first to make."""
+    before = list(map(kept, targets))
     try:
         yield
-    finally:
-        variable.reset(token)
+    except Exception:
+        for target, names in zip(targets, before, strict=True):
+            for name in kept(target) - names:
+                undo(target, name)
+        raise
 
 
 @contextlib.contextmanager
 def overridden(target: object, **attributes: Any) -> Iterator[None]:
-    """Shadow attributes on this instance alone, unseen by Keras's attribute tracking.
-
-    A method is shadowed for this thread alone, whatever other threads do meanwhile.
-    """
+    """Set attributes for a while. A method is set for this thread alone."""
     with contextlib.ExitStack() as stack:
         for name, value in attributes.items():
-            stack.enter_context((_method if callable(value) else _value)(target, name, value))
+            change = (_setting_by_thread if callable(value) else setting)(name, value)
+            stack.callback(change(target), target)
         yield
-
-
-@contextlib.contextmanager
-def _value(target: object, name: str, value: object) -> Iterator[None]:
-    before = vars(target).get(name, _ABSENT)
-    vars(target)[name] = value
-    try:
-        yield
-    finally:
-        _restore(target, name, before)
-
-
-def _restore(target: object, name: str, before: object) -> None:
-    vars(target).pop(name, None)
-    if before is not _ABSENT:
-        vars(target)[name] = before
 
 
 class _ByThread:
@@ -66,6 +88,26 @@ class _ByThread:
         return self.current()(*args, **kwargs)
 
 
+def _setting_by_thread(name: str, method: Callable[..., Any]) -> Change:
+    def change(target: object) -> Undo:
+        with _lock:
+            shadow = vars(target).get(name)
+            if not isinstance(shadow, _ByThread):
+                shadow = vars(target)[name] = _ByThread(target, name)
+            own = shadow.stacks.setdefault(threading.get_ident(), [])
+            own.append(method)
+
+        def undo(target: object) -> None:
+            with _lock:
+                own.pop()
+                if not any(shadow.stacks.values()):
+                    _restore(name, shadow.before, target)
+
+        return undo
+
+    return change
+
+
 def without_overrides(value: object) -> object:
     """Return what an instance's attribute holds of its own. A mere override holds None."""
     if not isinstance(value, _ByThread):
@@ -80,17 +122,10 @@ def current(target: object, name: str) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _method(target: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    thread = threading.get_ident()
-    with _lock:
-        shadow = vars(target).get(name)
-        if not isinstance(shadow, _ByThread):
-            shadow = vars(target)[name] = _ByThread(target, name)
-        shadow.stacks.setdefault(thread, []).append(method)
+def holding(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Have the context variable hold this value meanwhile."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        with _lock:
-            shadow.stacks[thread].pop()
-            if not any(shadow.stacks.values()):
-                _restore(target, name, shadow.before)
+        variable.reset(token)

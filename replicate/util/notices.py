@@ -4,10 +4,9 @@ import inspect
 import logging
 import textwrap
 import warnings
+from typing import NamedTuple
 
 logger = logging.getLogger("replicate")
-
-ON_ONE_DEVICE = "a whole call, or its gradient, that runs on one device"  # what a notice is about
 
 # A notice is put down to the nearest caller that is in none of these packages.
 _BETWEEN = frozenset(
@@ -35,12 +34,18 @@ def warn(message: str) -> None:
     warnings.warn(message, ReplicateWarning, stacklevel=level)
 
 
+class OnOneDevice(NamedTuple):
+    """A notice is about a whole call, or its gradient, that runs on one device."""
+
+    case: str = ""
+
+
 class Notices:
     def __init__(self, strict: bool = False) -> None:
         self._strict = strict
-        self._given: set[str] = set()
+        self._given: set[str | OnOneDevice] = set()
 
-    def give(self, message: str, about: str = "") -> None:
+    def give(self, message: str, about: str | OnOneDevice = "") -> None:
         """Warn of work that is not spread, or not exact, once `about` each thing.
 
         `strict` raises instead.
@@ -49,11 +54,10 @@ class Notices:
             raise ValueError(f"{message} This is an error because of `strict=True`.")
         self.warn(message, about)
 
-    def has_given(self, about: str) -> bool:
-        """Tell whether a notice was given about that, or about a case of it after a colon."""
-        return any(given.partition(":")[0] == about for given in self._given)
+    def has_run_on_one_device(self) -> bool:
+        return any(isinstance(about, OnOneDevice) for about in self._given)
 
-    def warn(self, message: str, about: str = "") -> None:
+    def warn(self, message: str, about: str | OnOneDevice = "") -> None:
         """Warn of an intended difference, which `strict=True` allows."""
         if (about or message) not in self._given:
             self._given.add(about or message)

@@ -29,6 +29,10 @@ class Shortcut(enum.Enum):
     BLOCKS = "blocks"
     LAZY_INIT = "lazy_init"
 
+    @property
+    def why_off(self) -> str:
+        return f"{VARIABLE} has `{self.value}`"
+
 
 def disabled() -> frozenset[Shortcut]:
     """Return the shortcuts that the environment turns off."""

@@ -122,7 +122,7 @@ def test_batch_norm_takes_given_moments():
 def test_what_keras_chose_and_what_an_optimizer_trains():
     model = chain()
     model.compile("sgd", jit_compile=True)
-    assert keras_training.has_chosen_xla(model) and not keras_training.has_chosen_xla(layers.ReLU())
+    assert vars(model)[keras_training.JIT_COMPILE] is True
     assert keras_training.chooses_xla_by_itself(model) == ON_GPUS
     model.optimizer.build(model.weights)
     assert list(map(id, keras_training.variables_trained_by(model.optimizer))) == list(

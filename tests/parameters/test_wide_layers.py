@@ -118,7 +118,7 @@ def test_a_layer_wider_than_a_gpu_turns_recompute_on_and_says_so(quantized):
         plain, parallel = pair(build, 2)
         assert_close(plain.predict_on_batch(X), parallel.predict_on_batch(X))
     assert len(warned) == 1 and "needs 50.00 KB, and a GPU has 64.00 KB" in warned[0]
-    assert parallel._engine.policy.reshard_after_forward
+    assert parallel._engine.target.policy.reshard_after_forward
 
 
 def test_a_weight_that_cannot_be_cut_is_refused_before_the_step():

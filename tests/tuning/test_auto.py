@@ -124,7 +124,7 @@ def test_it_drops_what_would_not_fit_and_chooses_again_when_more_is_trained(monk
     frozen, whole = capsys.readouterr().out.splitlines()
     assert not frozen.endswith("recompute=True.")
     assert "spread" not in whole and whole.endswith('weights_device="CPU:0", recompute=True.')
-    assert pickle.loads(pickle.dumps(parallel))._engine.options.recompute is False
+    assert pickle.loads(pickle.dumps(parallel))._engine.target.recompute is False
 
 
 def test_a_backup_resumes_under_another_choice(monkeypatch, tmp_path):
