@@ -78,16 +78,8 @@ def to_multi_gpu(
     layout = Layout(host, replicas, int(micro_batches or 1))
     with out_of_memory.while_building(layout.host), tf.device(layout.host):
         template = _template_from(model, batch_size)
-    options = Options(
-        layout,
-        sync_batch_norm,
-        cuts,
-        recompute,
-        batch_size and int(batch_size),
-        strict,
-        spread,
-        auto,
-    )
+    rows = batch_size and int(batch_size)
+    options = Options(layout, sync_batch_norm, cuts, recompute, rows, strict, spread, auto)
     return wrap(template, options)
 
 

@@ -24,9 +24,12 @@ def compiled_metrics(model: keras.Model) -> keras.Metric | None:
 
 def given_metrics(model: keras.Model) -> list[keras.Metric]:
     """Return the metrics passed to `compile`, which Keras lists only after the first batch."""
-    compiled = model._compile_metrics
-    given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
-    return [metric for metric in keras.tree.flatten(given) if isinstance(metric, keras.Metric)]
+    return [metric for metric in _metrics_as_given(model) if isinstance(metric, keras.Metric)]
+
+
+def _metrics_as_given(model: keras.Model) -> list[object]:
+    own = model._compile_metrics
+    return keras.tree.flatten([own._user_metrics, own._user_weighted_metrics] if own else [])
 
 
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
@@ -119,9 +122,7 @@ def scoring_code(model: keras.Model) -> list[object]:
 
 def metric_code(model: keras.Model) -> list[object]:
     """Return those of its metrics that are not Keras's own."""
-    compiled = model._compile_metrics
-    metrics = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
-    return _own_code(m for m in keras.tree.flatten(metrics) if not isinstance(m, str | None))
+    return _own_code(m for m in _metrics_as_given(model) if not isinstance(m, str | None))
 
 
 def _own_code(given: Iterable[object]) -> list[object]:

@@ -113,14 +113,12 @@ def _gather(group: ClusterGroup, batch: Any, like: Any, rows: list[int]) -> Any:
 def _can_stay(x: Any, rows: list[int], kind: str, engine: Engine) -> bool:
     """Tell whether each process holds just the inputs that its devices will be given."""
     template = engine.template
+    methods = f"{kind}_step", f"make_{kind}_function", "compute_loss", "compute_metrics"
     return (
         engine.target.rows_by_process(sum(rows)) == rows
         and all(engine.target.slices(sum(rows)).sizes)
         and not template.run_eagerly
-        and all(is_stock_method(template, name) for name in (f"{kind}_step", "compute_metrics"))
-        and all(
-            is_stock_method(template, name) for name in (f"make_{kind}_function", "compute_loss")
-        )
+        and all(is_stock_method(template, name) for name in methods)
         and all(isinstance(t, tf.Tensor) and t.dtype != tf.string for t in keras.tree.flatten(x))
     )
 

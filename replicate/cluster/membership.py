@@ -25,7 +25,7 @@ from replicate.util.notices import warn
 
 @dataclasses.dataclass(frozen=True)
 class Worker:
-    """This is one of `count` processes. The chief's `index` is 0."""
+    """One of `count` processes. The chief's `index` is 0."""
 
     index: int
     count: int

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
@@ -13,11 +12,11 @@ from replicate.diagnostics.observations import GRADIENTS, LAYER_OUTPUTS, Observa
 from replicate.diagnostics.sides import Side
 from replicate.tracing import scratch_traces
 from replicate.tracing.tensors import Gradient, Nest
-from replicate.util.changes import current, overridden
+from replicate.util.changes import around
 
 
 class ForwardPass:
-    """This is a call of the model in training mode."""
+    """A call of the model in training mode."""
 
     def __init__(self, side: Side, x: Nest) -> None:
         self._template, self._layers = side.template, keras_graphs.layers_in(side.template)
@@ -56,15 +55,12 @@ class ForwardPass:
                 found[layer.name, str(id(layer)), str(uses[id(layer)])] = dense(outputs)
             return outputs
 
-        with contextlib.ExitStack() as stack:
-            for layer in self._layers[1:]:
-                recording = functools.partial(record, layer, current(layer, "call"))
-                stack.enter_context(overridden(layer, call=recording))
+        with around("call", self._layers[1:], record):
             yield found
 
 
 class BackwardPass:
-    """This is a training step, up to its update. With no optimizer it takes a loss of its own."""
+    """A training step, up to its update. With no optimizer it takes a loss of its own."""
 
     def __init__(self, side: Side, data: Nest, trains: bool) -> None:
         self._side, self._template, self._data = side, side.template, data

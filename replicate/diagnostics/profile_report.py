@@ -21,7 +21,7 @@ _MEANINGS = {
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Profile:
-    """This is what `replicate.profile` measured. Print it to read it.
+    """What `replicate.profile` measured. Print it to read it.
 
     Attributes:
         step_seconds: The time of one training step.
@@ -40,7 +40,7 @@ class Profile:
 
 @dataclasses.dataclass
 class Timings:
-    """These are seconds for one batch."""
+    """Seconds for one batch."""
 
     input: float  # It is timed alone.
     overlaps_input: bool

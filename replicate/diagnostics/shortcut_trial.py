@@ -1,16 +1,14 @@
 """Run a program that takes every shortcut, and compare it with plain Keras on the CPU."""
 
-import dataclasses
-from collections.abc import Iterator
+import functools
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from replicate.diagnostics import hardware, small_model
+from replicate.diagnostics import small_model
 
-_TOLERANCE = 1e-3
 _WIDTH, _ROWS, _WORDS = 512, 128, 1024  # A batch is large enough to be prefetched.
 _MEMORY = 2**23  # The widest layer is cut into blocks, as on a GPU with so many bytes.
 
@@ -31,14 +29,11 @@ def _model() -> keras.Model:
     return keras.Model([x, words], layers.Dense(1)(layers.BatchNormalization()(wide + looked_up)))
 
 
-def _program(model: keras.Model, jit_compile: bool | str) -> Iterator[tuple[str, np.ndarray]]:
+def _program(model: keras.Model, jit_compile: bool | str) -> small_model.Results:
     rng, rows = np.random.default_rng(0), 2 * _ROWS + 5  # The last batch is short.
     x = rng.standard_normal((rows, _WIDTH), "f"), rng.integers(0, _WORDS, (rows, 2), "int32")
     y, few = rng.random((rows, 1), "f"), [part[:16] for part in x]
-
-    def weights() -> np.ndarray:
-        return np.concatenate([weight.ravel() for weight in model.get_weights()])
-
+    weights = functools.partial(small_model.weights_of, model)
     start = weights()
     yield "Initial weights", start
     model.compile(keras.optimizers.RMSprop(0.01, epsilon=0.01), "mse", jit_compile=jit_compile)
@@ -54,21 +49,5 @@ def _program(model: keras.Model, jit_compile: bool | str) -> Iterator[tuple[str,
 
 
 def compare(gpus: list[str]) -> bool:
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    with tf.device(hardware.HOST):
-        want, gaps = dict(_program(_model(), False)), []
-
-    def rows() -> Iterator[list[str]]:
-        for title, place in small_model.PLACES.items():
-            parallel = small_model.parallel_model(_model, gpus, place)
-            target = parallel._engine.target
-            small = target.capacity._replace(total=_MEMORY)
-            parallel._engine.use(dataclasses.replace(target, capacity=small))
-            for name, got in _program(parallel, "auto"):
-                gaps.append(np.abs(got - want[name]).max() / np.abs(want[name]).max())
-                yield [f"{name}, {title}", f"{gaps[-1]:.1e}"]
-
-    print("A program that takes every shortcut, against plain Keras on the CPU. A figure is the")
-    print(f"largest difference, over the largest value or change. Up to {_TOLERANCE} passes.\n")
-    hardware.print_table(["", "Difference"], rows())
-    return all(gap <= _TOLERANCE for gap in gaps)
+    what = "A program that takes every shortcut"
+    return small_model.matches(what, _program, _model, gpus, _MEMORY)

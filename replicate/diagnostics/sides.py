@@ -11,21 +11,21 @@ import tensorflow as tf
 
 from replicate._compat import tf_graphs
 from replicate.driver import calls, recipe
-from replicate.driver.calls import Mode, Request
+from replicate.driver.calls import Request
 from replicate.driver.tape import recorded_outputs
 from replicate.model import ParallelModel
 from replicate.steps import own_draws, routing, step_state
 from replicate.steps.keras_steps import Steps
 from replicate.steps.step_function import StepFunction
 from replicate.tracing import scratch_traces, trace
-from replicate.tracing.body import Body
+from replicate.tracing.body import Body, Mode
 from replicate.tracing.draws import Numbers
 from replicate.tracing.tensors import Nest
 from replicate.util.changes import Scope, current, overridden
 
 
 class Side:
-    """This is one device."""
+    """One device."""
 
     def __init__(self, parallel: ParallelModel) -> None:
         self.template, self._engine = parallel.template, parallel._engine

@@ -4,6 +4,7 @@ Each function prints Markdown, and tells whether it found the machine sound.
 """
 
 import contextlib
+import dataclasses
 import itertools
 import statistics
 import time
@@ -30,11 +31,19 @@ _WIDTH, _DEPTH, _STEPS = 1024, 6, 8
 _STEP_SECONDS = 0.03  # The race takes as many rows as keep one GPU busy for this long.
 
 
-def parallel_model(build: Callable[[], keras.Model], gpus: list[str], place: str) -> ParallelModel:
-    options = Options(Layout(hardware.HOST, tuple(zip(gpus))))
+Build = Callable[[], keras.Model]
+Results = Iterator[tuple[str, np.ndarray]]
+Program = Callable[[keras.Model, bool | str], Results]  # It is given a `jit_compile`.
+
+
+def _parallel_model(build: Build, gpus: list[str], place: str, memory: int = 0) -> ParallelModel:
+    options = Options(Layout(hardware.HOST, tuple(zip(gpus)))).with_weights_on(place)
     with tf.device(hardware.HOST), deferred.initial_values():
         template = build()
-    return ParallelModel(Engine(template, options.with_weights_on(place), ALONE))
+    parallel = ParallelModel(engine := Engine(template, options, ALONE))
+    capacity = engine.target.capacity._replace(total=memory or engine.target.capacity.total)
+    engine.use(dataclasses.replace(engine.target, capacity=capacity))
+    return parallel
 
 
 def _convolutional() -> keras.Model:
@@ -46,27 +55,38 @@ def _convolutional() -> keras.Model:
 
 
 def compare(gpus: list[str]) -> bool:
-    tf.config.experimental.enable_tensor_float_32_execution(False)
     rng, rows = np.random.default_rng(0), 8 * len(gpus)
     x, y = rng.random((3 * rows, 8, 8, 3), "f"), rng.random((3 * rows, 1), "f")
 
-    def trained(model: keras.Model, jit_compile: bool | str) -> np.ndarray:
+    def program(model: keras.Model, jit_compile: bool | str) -> Results:
+        start = weights_of(model)
         model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse", jit_compile=jit_compile)
         model.fit(x, y, rows, shuffle=False, verbose=0)
-        return np.concatenate([weight.ravel() for weight in model.get_weights()])
+        yield "`fit`", weights_of(model) - start
 
+    return matches("Three steps of a convolutional net", program, _convolutional, gpus)
+
+
+def matches(what: str, program: Program, build: Build, gpus: list[str], memory: int = 0) -> bool:
+    """Compare a program's results with plain Keras's. With `memory`, plan for GPUs of that size."""
+    tf.config.experimental.enable_tensor_float_32_execution(False)
     with tf.device(hardware.HOST):
-        start = np.concatenate([weight.ravel() for weight in _convolutional().get_weights()])
-        want = trained(_convolutional(), False)
-    gaps = {
-        name: np.abs(trained(parallel_model(_convolutional, gpus, place), "auto") - want).max()
-        / np.abs(want - start).max()
-        for name, place in PLACES.items()
-    }
-    print("Three steps of a convolutional net, against plain Keras on the CPU. A figure is the")
-    print(f"largest difference in a weight, over the largest change. Up to {_TOLERANCE} passes.\n")
-    hardware.print_table(["", "Difference"], ([name, f"{gap:.1e}"] for name, gap in gaps.items()))
-    return all(gap <= _TOLERANCE for gap in gaps.values())
+        want, gaps = dict(program(build(), False)), []
+
+    def rows() -> Iterator[list[str]]:
+        for title, place in PLACES.items():
+            for name, got in program(_parallel_model(build, gpus, place, memory), "auto"):
+                gaps.append(np.abs(got - want[name]).max() / np.abs(want[name]).max())
+                yield [f"{name}, {title}", f"{gaps[-1]:.1e}"]
+
+    print(f"{what}, against plain Keras on the CPU. A figure is the")
+    print(f"largest difference, over the largest value or change. Up to {_TOLERANCE} passes.\n")
+    hardware.print_table(["", "Difference"], rows())
+    return all(gap <= _TOLERANCE for gap in gaps)
+
+
+def weights_of(model: keras.Model) -> np.ndarray:
+    return np.concatenate([weight.ravel() for weight in model.get_weights()])
 
 
 def _dense() -> keras.Model:
@@ -104,7 +124,7 @@ def race(gpus: list[str]) -> bool:
         yield ["Plain Keras on one GPU", units.duration(one), "1.00"]
         for name, place in PLACES.items():
             yield row(
-                f"replicate, {name}", parallel_model(_dense, gpus, place), contextlib.nullcontext
+                f"replicate, {name}", _parallel_model(_dense, gpus, place), contextlib.nullcontext
             )
         strategy = tf.distribute.MirroredStrategy(gpus)  # It comes last, as NCCL may hang.
         with strategy.scope():

@@ -42,7 +42,7 @@ from replicate.util.notices import Notices, OnOneDevice
 
 
 class Lowered(NamedTuple):
-    """This is a call that is ready to be planned, with the batch that it was made on."""
+    """A call that is ready to be planned, with the batch that it was made on."""
 
     planner: Planner
     trace: Trace  # It is the program's own, or a later one that computes the same.
@@ -63,7 +63,7 @@ class Lowered(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """This is what a forward pass gave, with all that a backward pass would need."""
+    """What a forward pass gave, with all that a backward pass would need."""
 
     traced: list[tf.Tensor]  # These are the results as the program has them.
     results: list[tf.Tensor]

@@ -12,7 +12,7 @@ from replicate.driver.planner import Planner
 from replicate.driver.target import Retarget, Target, unchanged
 from replicate.emit.slices import Count
 from replicate.feeding.prefetch import SOURCE
-from replicate.tracing.body import Body
+from replicate.tracing.body import Body, Mode
 from replicate.tracing.inputs import Inputs, Rows, shared_inputs
 from replicate.tracing.tensors import tensors_in
 from replicate.tracing.trace import Trace
@@ -24,18 +24,6 @@ class OtherDevices(BaseException):
 
 class MustRunAsWritten(Exception):
     """To trace the call might repeat a side effect of its Python code. None of that has run yet."""
-
-
-class Mode(NamedTuple):
-    """What is wanted of a call."""
-
-    jit_compile: bool | str = False
-    differentiated: bool = True
-    outputs_only: bool = False  # nothing but the outputs can be read
-    own_rows_only: bool = False  # of the inputs, other processes' rows may be blank
-    # The call runs whole on the only replica, and its results stay where they are made.
-    is_undivided: bool = False
-    tables_on_device: bool = False  # That replica holds the embedding tables, and looks rows up.
 
 
 class Writes(NamedTuple):

@@ -64,7 +64,7 @@ def lower(call: Call, target: Target, memo: Memo) -> Lowered:
         ends = _stage_ends(call, fitted, traced, sharding)
         numbers = Numbers.of(call.template, mode.jit_compile)
         program = Program(traced, sharding, ends, travel, numbers)
-        planner = Planner(program, fitted, mode.jit_compile, memo.functions, mode.is_undivided)
+        planner = Planner(program, fitted, mode, memo.functions)
     holds_a_graph = any(tf.is_symbolic_tensor(outer) for outer, _ in traced.graph.captures)
     is_kept = target.policy.uses(Shortcut.PLAN_CACHE) and not target.on_paper
     if key.fingerprint and is_kept and not holds_a_graph:
@@ -110,18 +110,12 @@ def _trace(call: Call, target: Target, was_checked: Callable[[Trace], bool]) -> 
     is_trusted = target.policy.uses(Shortcut.RETRACE)
     is_unread = not is_trusted and (has_own_scoring or _has_own_code(body.model))
     request = TraceRequest(
-        body.model,
-        body.function,
+        body,
+        mode,
         call.inputs,
         target.layout.devices[0],
         _statistics(target),
-        code,
         target.capacity,
-        outputs_only=mode.outputs_only,
-        own_rows_only=mode.own_rows_only,
-        differentiated=mode.differentiated,
-        scores=body.scores,
-        tables_on_device=mode.tables_on_device,
         at_real_size=bool(code.effect) or is_unread,
         is_new=lambda traced: not was_checked(traced),
     )

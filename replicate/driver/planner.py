@@ -24,6 +24,7 @@ from replicate.plan.order import ordered
 from replicate.plan.scheduler import schedule
 from replicate.plan.subgraphs import computable
 from replicate.tracing import ops
+from replicate.tracing.body import Mode
 from replicate.util.notices import logger
 from replicate.util.shortcuts import Shortcut
 
@@ -36,24 +37,17 @@ class UpdateSteps(Hashable, Protocol):
 class Planner:
     """Its methods take any target that has the same `for_program()`."""
 
-    def __init__(
-        self,
-        program: Program,
-        target: Target,
-        jit_compile: bool | str,
-        cache: FunctionCache,
-        is_undivided: bool,
-    ) -> None:
-        self.program, self._is_undivided = program, is_undivided
-        site, device = Site.DEVICE if is_undivided else Site.SLICES, target.layout.devices[0]
-        self._compiler = Compiler(program, jit_compile, device, cache, site)
+    def __init__(self, program: Program, target: Target, mode: Mode, cache: FunctionCache) -> None:
+        self.program, self._is_undivided = program, mode.is_undivided
+        site, device = Site.DEVICE if mode.is_undivided else Site.SLICES, target.layout.devices[0]
+        self._compiler = Compiler(program, mode.jit_compile, device, cache, site)
         self._without_xla = Compiler(program, False, device, cache, site)
         forward = [s for s in program.steps(program.results) if isinstance(s, Subgraph)]
         with_loops = (p for p in forward if any(map(_saves_inside, program.operations(p))))
         # XLA takes a loop's or a conditional's gradient only if it was traced for XLA.
         self._for_xla = {each.group for each in with_loops if not self._compiler.obstacle(each)}
         # Nor can it hand over what a loop saved, so that is computed again.
-        self._recompute = target.recompute or (jit_compile is True and bool(self._for_xla))
+        self._recompute = target.recompute or (mode.jit_compile is True and bool(self._for_xla))
         self._repeated: set[str] = set()
         self._derivatives: dict[Hashable, Derivative] = {}
         self._executables: dict[Hashable, Executable] = {}

@@ -17,8 +17,9 @@ from replicate.sharding.fixed_point import propagate
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import trace, tracer
 from replicate.tracing.batch_norm import Statistics
+from replicate.tracing.body import Body, Mode
 from replicate.tracing.inputs import Inputs, shared_inputs
-from replicate.tracing.tensors import Nest
+from replicate.tracing.tensors import Nest, placeholder_for
 from replicate.tracing.user_code import UserCode
 from replicate.util import devices
 from replicate.util.notices import logger
@@ -35,8 +36,8 @@ def is_possible(model: keras.Model) -> bool:
 
 def traced(model: keras.Model, capacity: Capacity) -> tuple[trace.Trace, Sharding] | None:
     """Return a sharded trace of a training call, or None if only a real call may be traced."""
-    graph, code = keras_graphs.functional_of(model), UserCode(model)
-    if graph is None or code.effect:
+    graph = keras_graphs.functional_of(model)
+    if graph is None or UserCode(model).effect:
         return None
 
     def call(x: Nest) -> Nest:
@@ -45,9 +46,8 @@ def traced(model: keras.Model, capacity: Capacity) -> tuple[trace.Trace, Shardin
     with tf_graphs.new_graph("preview").as_default(), keras_calls.calling_with({}):
         arguments = [keras.tree.map_structure(_stand_in, graph.input)]
         inputs = Inputs(arguments, shared_inputs(model, arguments))
-        request = trace.TraceRequest(
-            model, call, inputs, devices.default(), Statistics.AS_WRITTEN, code, capacity
-        )
+        body, device = Body(model, call, arguments), devices.default()
+        request = trace.TraceRequest(body, Mode(), inputs, device, Statistics.AS_WRITTEN, capacity)
         try:
             found = tracer.trace(request)
             return found, propagate(found, found.results(penalties=True), differentiated=False)
@@ -62,9 +62,7 @@ def _stand_in(declared: keras.KerasTensor) -> Nest:
     spec = tf.TensorSpec(shape, declared.dtype)
     if declared.sparse or declared.ragged:
         spec = (tf.SparseTensorSpec if declared.sparse else tf.RaggedTensorSpec)(shape, spec.dtype)
-    return tf.nest.map_structure(
-        lambda part: tf.compat.v1.placeholder(part.dtype, part.shape), spec, expand_composites=True
-    )
+    return placeholder_for(spec)
 
 
 def stages_of_weights(model: keras.Model, target: Target) -> dict[Hashable, int]:

@@ -31,10 +31,7 @@ def recorded_outputs(run: BatchRun, differentiable: bool = False, assigns: bool 
 
 
 class Output(NamedTuple):
-    """This is an output of the call.
-
-    The gradient of a later output may be asked for by this one.
-    """
+    """An output of the call. The gradient of a later output may be asked for by this one."""
 
     source: str  # its name in the program
     shown: tf.Tensor  # what the caller holds
@@ -141,7 +138,7 @@ class Pass:
 
 
 class _Operation:
-    """This is a pass as the tapes see it, or as the graph does.
+    """A pass as the tapes see it, or as the graph does.
 
     A tape would pass zeros for the outputs that it has no gradient for. So each output is an
     operation of its own that sets its seed aside, and all lead to tokens, which go back once.

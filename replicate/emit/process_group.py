@@ -9,7 +9,7 @@ from replicate.util import termination
 
 
 class ProcessGroup:
-    """This is a group of one process, so every exchange gives back what it was given."""
+    """A group of one process, so every exchange gives back what it was given."""
 
     index = 0
     count = 1

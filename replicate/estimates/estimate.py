@@ -49,7 +49,7 @@ class _AssumedUpdate:
 
 
 class Estimate:
-    """This is the plan of one step, for its call's target, wherever the weights are now."""
+    """The plan of one step, for its call's target, wherever the weights are now."""
 
     def __init__(
         self,
@@ -118,10 +118,8 @@ class Estimate:
         held = {device: Holdings() for device in ("CPU:0", layout.host, *layout.devices)}
         trained = set(map(id, template.trainable_weights))
         for variable in layer_traits.variables_of(template):
-            own, layer = (
-                held[self._lowered.target.owner_of(variable)],
-                self._layers.get(id(variable), ""),
-            )
+            own = held[self._lowered.target.owner_of(variable)]
+            layer = self._layers.get(id(variable), "")
             own[Purpose(WEIGHTS, layer)] += bytes_of(variable)
             own[Purpose(OPTIMIZER, layer)] += self._slot_bytes(variable) * (id(variable) in trained)
         for flat in self.plan.cached:

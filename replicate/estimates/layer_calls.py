@@ -1,7 +1,5 @@
 """Find the calls of layers that a model's own step makes. Nothing runs."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +10,7 @@ from replicate._compat import keras_calls
 from replicate.parameters import layer_traits
 from replicate.tracing import scratch_traces, trace
 from replicate.tracing.tensors import Nest, filled, tensors_in
-from replicate.util.changes import current, overridden
+from replicate.util.changes import around
 
 
 class LayerCall(NamedTuple):
@@ -49,10 +47,8 @@ def made_by(model: keras.Model, step: str, data: Nest, device: str) -> list[Laye
         with tf.device(device), trace.inside(), scratch_traces.updating_by(model, lambda *_: None):
             getattr(model, step)(data)
 
-    with scratch_traces.uncached(model), contextlib.ExitStack() as stack:
-        for layer in layer_traits.own_layers(model)[1:]:
-            recording = functools.partial(record, layer, current(layer, "call"))
-            stack.enter_context(overridden(layer, call=recording))
+    layers = layer_traits.own_layers(model)[1:]
+    with scratch_traces.uncached(model), around("call", layers, record):
         try:
             tf.function(traced, autograph=False).get_concrete_function(data)
         except Exception as error:  # the model's own code, which may raise anything

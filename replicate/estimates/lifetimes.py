@@ -18,7 +18,7 @@ Holdings = collections.Counter[Purpose]  # bytes
 
 
 class Result(NamedTuple):
-    """This is one result of a kernel. A view has no bytes, and keeps what it `shares` alive."""
+    """One result of a kernel. A view has no bytes, and keeps what it `shares` alive."""
 
     key: Hashable
     size: int
@@ -27,7 +27,7 @@ class Result(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """This is one kernel or copy, as far as memory goes."""
+    """One kernel or copy, as far as memory goes."""
 
     device: str
     reads: Sequence[Hashable]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_graphs, tf_devices, tf_graphs
 from replicate.driver import calls
 from replicate.driver.batch_run import Lowered
-from replicate.driver.calls import Call, Captures, Mode, Request, Writes
+from replicate.driver.calls import Call, Captures, Request, Writes
 from replicate.driver.engine import Engine, with_weights_placed
 from replicate.driver.lower import lower
 from replicate.driver.target import DEFAULT_ROWS, Target
@@ -19,8 +19,8 @@ from replicate.estimates.estimate import Estimate
 from replicate.feeding.local_rows import LocalRows
 from replicate.parameters import layer_traits
 from replicate.tracing import scoring, trace, user_code
-from replicate.tracing.body import Body
-from replicate.tracing.tensors import Nest, tensors_in
+from replicate.tracing.body import Body, Mode
+from replicate.tracing.tensors import Nest, placeholder_for, tensors_in
 from replicate.update import apply
 from replicate.util.notices import logger
 
@@ -34,7 +34,7 @@ class CannotEstimate(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """This is a kind of step, with a batch or its specs."""
+    """A kind of step, with a batch or its specs."""
 
     name: str
     data: Nest
@@ -207,9 +207,5 @@ def _of_layers(engine: Engine, step: str, data: Nest, request: Request) -> Lower
 def _placeholder(spec: Nest, rows: int) -> Nest:
     if isinstance(spec, tf.TensorSpec) and spec.shape.rank:
         lengths = [spec.shape[0] or rows, *(n or DEFAULT_ROWS for n in spec.shape[1:])]
-        return tf.compat.v1.placeholder(spec.dtype, lengths)
-    if not isinstance(spec, _SPECS):
-        return spec
-    return tf.nest.map_structure(
-        lambda part: tf.compat.v1.placeholder(part.dtype, part.shape), spec, expand_composites=True
-    )
+        spec = tf.TensorSpec(lengths, spec.dtype)
+    return placeholder_for(spec) if isinstance(spec, _SPECS) else spec

@@ -59,7 +59,7 @@ def after(batch: Nest) -> Nest:
 
 
 class Batches:
-    """This is an iterator that can be peeked into. An error in the data is raised in its turn."""
+    """An iterator that can be peeked into. An error in the data is raised in its turn."""
 
     def __init__(self, iterator: Iterator[Nest], element_spec: Nest) -> None:
         self._iterator, self.element_spec = iterator, element_spec
@@ -94,7 +94,7 @@ class Batches:
 
 
 class Watched:
-    """This is an iterator that shows each batch to `see`, as a step takes it."""
+    """An iterator that shows each batch to `see`, as a step takes it."""
 
     def __init__(
         self, iterator: Iterator[Nest], element_spec: Nest, see: Callable[[Nest], None]
@@ -110,7 +110,7 @@ class Watched:
 
 
 class Taken(list[Nest]):
-    """These are the batches of one step, taken out of Keras's iterator ahead of it."""
+    """The batches of one step, taken out of Keras's iterator ahead of it."""
 
     def __init__(self, data: Iterable[Nest], count: int) -> None:
         super().__init__(itertools.islice(data, count))

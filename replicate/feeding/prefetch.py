@@ -67,7 +67,7 @@ class Prefetcher:
 
 
 class Prefetched:
-    """This is one prefetched input, such as the images."""
+    """One prefetched input, such as the images."""
 
     def __init__(self, prefetcher: Prefetcher, position: int, dtype: tf.DType) -> None:
         self._prefetcher, self._position, self._dtype = prefetcher, position, dtype

@@ -87,7 +87,7 @@ class CacheUser:
 
 
 class _CachedCopies:
-    """These are the copies of one flat parameter, one on each of its devices."""
+    """The copies of one flat parameter, one on each of its devices."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class _CachedCopies:
 
 
 class _Reading(NamedTuple):
-    """This is a graph's reading of cached copies."""
+    """A graph's reading of cached copies."""
 
     copies: _CachedCopies
     weights: Sequence[tf.Tensor]  # as the step itself has read them from their variables

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from replicate._compat import keras_graphs, keras_variables, tf_variables
 from replicate.driver import capacity, recipe
-from replicate.driver.calls import Captures, Mode, Request, Writes
+from replicate.driver.calls import Captures, Request, Writes
 from replicate.driver.engine import Engine
 from replicate.driver.tape import recorded_outputs
 from replicate.emit.slices import slice_sizes
@@ -26,7 +26,7 @@ from replicate.ir.layout import Layout
 from replicate.parameters import layer_traits, owners, xla_support
 from replicate.steps import routing
 from replicate.tracing import trace
-from replicate.tracing.body import Body
+from replicate.tracing.body import Body, Mode
 from replicate.tracing.tensors import Nest, tensors_in
 from replicate.tracing.user_code import UserCode
 

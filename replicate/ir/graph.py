@@ -14,7 +14,7 @@ class Site(enum.Enum):
 
 
 class Way(enum.Enum):
-    """These are the ways in which a value goes from one whole to a part for each slice, or back."""
+    """The ways in which a value goes from one whole to a part for each slice, or back."""
 
     SPLIT = enum.auto()  # a slice with no rows borrows one
     SPLIT_GRADIENT = enum.auto()  # it gets a row of zeros

@@ -19,7 +19,7 @@ class Block(NamedTuple):
 
 
 class ParameterInfo(NamedTuple):
-    """This is what it takes to pack a weight, or a term of its gradient, with others."""
+    """What it takes to pack a weight, or a term of its gradient, with others."""
 
     weight: str
     shape: tuple[int, ...]

@@ -66,7 +66,7 @@ REPLICATE, DUPLICATE, LOCAL, LOCAL_SIZES = Replicate(), Duplicate(), Local(), Lo
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShardingSpec:
-    """This is what is known of one traced tensor. A tensor list is described as its stack is."""
+    """What is known of one traced tensor. A tensor list is described as its stack is."""
 
     placement: Placement
     shape: Shape | None  # This is the shape that one device would see.

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from replicate.ir.actions import Action, Primitive, Repack, Slot, SlotKind
-from replicate.ir.graph import SmallForm, Step, Subgraph, Value
+from replicate.ir.graph import SmallForm, Step, Subgraph
 from replicate.ir.layout import Layout
 from replicate.ir.parameters import FlatParameter, item_size
 
@@ -18,8 +18,6 @@ class Plan:
     steps: list[Step]
     actions: list[Action]
     results: list[Slot]
-    wanted: Sequence[Value] = ()  # what the results are of
-    given: Sequence[Slot] = ()
     # Each device caches these flat parameters from step to step. `scheduler.refill` fills them.
     cached: dict[FlatParameter, list[Slot]] = dataclasses.field(default_factory=dict)
     # Each input of the next batch, and where its slices are left for the next step.

@@ -27,7 +27,7 @@ Terms = dict[str, list[Gradient]]  # by the name of the tensor that they are the
 
 @dataclasses.dataclass
 class Derivative:
-    """This is a backward pass that has been added to a program."""
+    """A backward pass that has been added to a program."""
 
     seeds: list[tf.Tensor]  # There is a placeholder for each output.
     terms: Terms

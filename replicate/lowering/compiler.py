@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from replicate.ir.graph import Group, Site, Step, Subgraph
 from replicate.lowering import xla
-from replicate.lowering.kernels import FunctionCache, Functions, Kernel
+from replicate.lowering.kernels import FunctionCache, Kernel
 from replicate.lowering.program import Program
 from replicate.tracing import ops
 from replicate.tracing.tensors import tensors_named
@@ -32,9 +32,8 @@ class Compiler:
         site: Site = Site.SLICES,
     ) -> None:
         """Only the subgraphs at that `site` are compiled."""
-        self._site = site
+        self._site, self._cache = site, cache
         self._program, self._jit_compile, self._device = program, jit_compile, device
-        self._functions = Functions(program.trace.graph, cache)
         given = program.trace.stand_ins.placeholders
         self._fixed = all(t.shape.rank is not None and None not in t.shape[1:] for t in given)
 
@@ -70,7 +69,8 @@ class Compiler:
             sizes[subgraph.group.site] += len(subgraph.nodes)
         return {
             subgraph: Kernel(
-                self._functions,
+                self._program.trace.graph,
+                self._cache,
                 subgraph,
                 not obstacles[subgraph.group.backward_of or subgraph.group],
                 small=max(len(subgraph.nodes), sizes[subgraph.group.site]) < _MOST_INLINED,

@@ -59,47 +59,20 @@ class FunctionCache:
         return function
 
 
-class Functions:
-    """This makes functions of one graph's parts."""
-
-    def __init__(self, graph: tf.Graph, cache: FunctionCache) -> None:
-        self.graph, self.cache = graph, cache
-
-    def of(
-        self,
-        operations: list[tf.Operation],
-        inputs: list[tf.Tensor],
-        outputs: list[tf.Tensor],
-        effects: list[tf.Operation],
-        compiled: bool,
-        inlined: bool,
-        label: str = "",
-        constants: tuple[tuple[int, int], ...] = (),
-    ) -> Function:
-        arguments = self.graph, operations, inputs, outputs, effects, compiled, inlined, label
-        make = functools.partial(tf_functions.function_of, *arguments, constants)
-        if inlined:
-            return make()
-        key = structure(operations, inputs, outputs), len(effects), compiled, label, constants
-        return self.cache.get(key, make)
-
-
 class Kernel:
     def __init__(
         self,
-        functions: Functions,
+        graph: tf.Graph,
+        cache: FunctionCache,
         subgraph: Subgraph,
         compiled: bool,
         small: bool,
         is_effect: Callable[[tf.Operation], bool] = ops.has_effect,
     ) -> None:
-        graph = functions.graph
         operations = [graph.get_operation_by_name(node.name) for node in subgraph.nodes]
-        self.compiled, self._subgraph, self.cache = compiled, subgraph, functions.cache
-        inputs, outputs = (
-            tensors_named(graph, subgraph.inputs),
-            tensors_named(graph, subgraph.outputs),
-        )
+        self.compiled, self._subgraph, self.cache = compiled, subgraph, cache
+        inputs = tensors_named(graph, subgraph.inputs)
+        outputs = tensors_named(graph, subgraph.outputs)
         if not outputs:  # something to wait for
             with graph.as_default(), tf.device(None):
                 outputs = [tf.constant(0.0)]
@@ -108,9 +81,18 @@ class Kernel:
         own_effects = list(filter(is_effect, operations))
         # A later assignment waits for a call's effects alone, so a variable's read counts as one.
         effects = [op for op in operations if op in own_effects or ops.reads_in_place(op)]
-        self.inlined = not compiled and small
-        arguments = operations, inputs, outputs, effects, compiled, self.inlined
-        self.function = functools.cache(functools.partial(functions.of, *arguments))
+        self.inlined = is_inlined = not compiled and small
+        parts = graph, operations, inputs, outputs, effects, compiled, self.inlined
+        make = functools.partial(tf_functions.function_of, *parts)
+
+        @functools.cache
+        def function(label: str = "", constants: tuple[tuple[int, int], ...] = ()) -> Function:
+            if is_inlined:
+                return make(label, constants)
+            key = structure(operations, inputs, outputs), len(effects), compiled, label, constants
+            return cache.get(key, functools.partial(make, label, constants))
+
+        self.function = function
         self._may_raise = not compiled and bool(own_effects) and is_effect is ops.has_effect
 
     def __call__(self, inputs: Sequence[tf.Tensor | None], label: str) -> list[tf.Tensor | None]:

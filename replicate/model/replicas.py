@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import keras
@@ -9,7 +10,6 @@ import keras
 from replicate._compat import keras_calls, keras_graphs
 from replicate.driver.engine import Engine
 from replicate.driver.target import Target
-from replicate.model.replica_names import NameUniquifier
 from replicate.steps import routing
 from replicate.tracing.tensors import Nest
 
@@ -17,7 +17,7 @@ Runner = tuple[str, Callable[..., Nest]]  # a replica's first device, and what r
 
 
 class GraphReplica(keras_graphs.Functional):
-    """This is the template's graph, rebuilt for one replica. It runs on that replica's devices."""
+    """The template's graph, rebuilt for one replica. It runs on that replica's devices."""
 
     device: str
     run: Callable[..., Nest]
@@ -40,7 +40,7 @@ class OwnCodeReplica(keras.Model):
 
 
 class Replicas:
-    """These are what `parallel.replicas` gives. Training never uses them."""
+    """What `parallel.replicas` gives. Training never uses them."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -65,10 +65,10 @@ class Replicas:
 
 def _rebuilt(template: keras.Model, runners: Sequence[Runner]) -> list[keras.Model]:
     """Return a model for each replica."""
-    names = NameUniquifier(operation.name for operation in keras_graphs.operations_in(template))
+    taken = {operation.name for operation in keras_graphs.operations_in(template)}
     models = []
     for replica, runner in enumerate(runners):
-        name = functools.partial(names.for_replica, replica=replica)
+        name = functools.partial(new_name, taken, replica)
         if keras_graphs.functional_of(template) is None:
             models.append(OwnCodeReplica(template, runner, name(template.name)))
         else:
@@ -77,6 +77,14 @@ def _rebuilt(template: keras.Model, runners: Sequence[Runner]) -> list[keras.Mod
             models[-1].device, models[-1].run = runner
         models[-1].supports_jit = False  # XLA ignores placement
     return models
+
+
+def new_name(taken: set[str], replica: int, name: str) -> str:
+    """Take a readable name that is new, and that depends on the arguments alone."""
+    wanted = f"{name}_replica_{replica}"
+    candidates = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(2)))
+    taken.add(found := next(each for each in candidates if each not in taken))
+    return found
 
 
 class _Rebuilder:

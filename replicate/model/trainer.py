@@ -40,7 +40,7 @@ def _driven(name: str) -> Callable[..., Any]:
 
 
 class ParallelTrainer(TemplateProxy):
-    """This is the part of a parallel model that compiles, fits, evaluates and predicts."""
+    """The part of a parallel model that compiles, fits, evaluates and predicts."""
 
     def __init__(self, engine: Engine) -> None:
         template = engine.template
@@ -51,8 +51,8 @@ class ParallelTrainer(TemplateProxy):
         self._engine = engine
         with out_of_memory.explained(self._engine):
             self._engine.place_variables()
-        self._chosen_for: Any = None
-        self._compiled_as: Any = None
+        self._chosen_for: Hashable = None
+        self._compiled_as: keras.Metric | None = None
         self._steps = Steps(self._engine, jit_compile="auto")
         self._generator = generation.Generator(self._engine, jit_compile="auto")
         self._jit_request: bool | str = "auto"

@@ -92,9 +92,7 @@ def _slots_per_weight(optimizer: keras.Optimizer) -> float:
     # A user's schedule may have no way to be made again.
     config = keras_training.config_with_constant_rate(innermost)
     with tf.init_scope(), tf.device("CPU:0"):
-        twin, weight = (
-            type(innermost).from_config(config),
-            keras.Variable("zeros", (64, 64), name="w"),
-        )
+        twin = type(innermost).from_config(config)
+        weight = keras.Variable("zeros", (64, 64), name="w")
         twin.build([weight])
     return sum(bytes_of(own) for own in twin.variables if own.shape) / bytes_of(weight)

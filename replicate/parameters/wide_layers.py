@@ -18,7 +18,7 @@ _ALIGNMENT = 16  # A block of so many columns begins where TensorFlow can share 
 
 
 class Capacity(NamedTuple):
-    """This is the memory of the smallest GPU, in bytes."""
+    """The memory of the smallest GPU, in bytes."""
 
     total: int
     cuts: bool = True  # whether a matrix that is too large for it may be cut into blocks

@@ -79,10 +79,8 @@ class Route:
         self.actions: list[Action] = []
         self._flat_parameter, self._name = flat_parameter, name
         self._made: set[Slot] = set()
-        self._wire, self._dtype = (
-            flat_parameter.parameters[0].wire,
-            flat_parameter.parameters[0].dtype,
-        )
+        self._wire = flat_parameter.parameters[0].wire
+        self._dtype = flat_parameter.parameters[0].dtype
         self._legs = list(_legs(flat_parameter))
         self._relays = list(dict.fromkeys(leg.relay for leg in self._legs))
 

@@ -14,8 +14,6 @@ traffic, since an order that works there loses nothing on quicker ones.
 import bisect
 import collections
 import dataclasses
-import graphlib
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +23,7 @@ from replicate.ir.graph import Site, Subgraph, Update
 from replicate.ir.layout import Policy
 from replicate.ir.plans import Plan
 from replicate.plan.rounds import Links, Round, rounds
+from replicate.plan.turns import by_priority
 
 # The share of the forward pass, and of the backward one, for which the busiest links are busy.
 _BUSY_FORWARD, _BUSY_BACKWARD = 0.9, 0.7
@@ -59,7 +58,7 @@ class _Timetable:
         }
         self._update_after_checks(every)
         earlier = self._with_fixed_turns()
-        self._earlier = {each: earlier[each] for each in _sorted(earlier, lambda _, i: (i,))}
+        self._earlier = {each: earlier[each] for each in by_priority(earlier, lambda _, i: (i,))}
         self._due: dict[Round, float] = {}
         self._stop: dict[Round, float] = {}
         self._begin: dict[Round, float] = {}  # when a copy would begin, were there no streams
@@ -179,7 +178,7 @@ class _Timetable:
         def needed(each: Round) -> float:
             return min((self._due[reader] for reader in later[each]), default=math.inf)
 
-        for each in _sorted(later, lambda each, position: (-needed(each), -position)):
+        for each in by_priority(later, lambda each, position: (-needed(each), -position)):
             due, first = min(self._due.get(each, math.inf), needed(each)), each.actions[0]
             if ahead.intersection(first.writes):  # by then the weights have come
                 due = halfway
@@ -199,21 +198,7 @@ class _Timetable:
             kind = 2 if each.subgraph else not each.actions[0].is_urgent
             return self._due[each], kind, self._begin.get(each, -math.inf), position
 
-        return _sorted(self._earlier, key)
-
-
-def _sorted(first: Edges, key: Callable[[Round, int], tuple[float, ...]]) -> Iterator[Round]:
-    """Yield each round after those that come `first`, and otherwise by its key."""
-    every, sorter = list(first), graphlib.TopologicalSorter(first)
-    positions = {each: position for position, each in enumerate(every)}
-    ready: list[tuple[tuple[float, ...], int]] = []
-    sorter.prepare()
-    while sorter.is_active():
-        for each in sorter.get_ready():
-            heapq.heappush(ready, (key(each, positions[each]), positions[each]))
-        each = every[heapq.heappop(ready)[1]]
-        yield each
-        sorter.done(each)
+        return by_priority(self._earlier, key)
 
 
 def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None:

@@ -46,25 +46,14 @@ def schedule(
         writer.update(update)
     results = writer.deliver(wanted)
     ahead = {slot: writer.send_ahead(slot) for slot in next_batch}
-    return Plan(
-        layout,
-        list(steps),
-        list(detours.avoiding(policy.broken_links, layout.host, writer.actions)),
-        results,
-        wanted,
-        given,
-        writer.weights.cached,
-        ahead,
-        writer.small,
-    )
+    actions = list(detours.avoiding(policy.broken_links, layout.host, writer.actions))
+    return Plan(layout, list(steps), actions, results, writer.weights.cached, ahead, writer.small)
 
 
 def refill(flat_parameter: FlatParameter, layout: Layout, policy: Policy) -> Plan:
     """Plan the copies that fill each device's cache of a flat parameter."""
-    route, pairs = (
-        Route(flat_parameter, "refill"),
-        zip(flat_parameter.parameters, flat_parameter.owners, strict=True),
-    )
+    route = Route(flat_parameter, "refill")
+    pairs = zip(flat_parameter.parameters, flat_parameter.owners, strict=True)
     shards = route.all_gather([Slot(parameter.weight, None, owner) for parameter, owner in pairs])
     results = [route.joined(own, flat_parameter.elements)[0] for own in shards.values()]
     actions = detours.avoiding(policy.broken_links, layout.host, route.actions)

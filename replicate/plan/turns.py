@@ -6,11 +6,13 @@ the order decides speed and memory, and can neither deadlock nor change a result
 
 import graphlib
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from replicate.ir.graph import Site, Step, Subgraph, Transfer
 from replicate.ir.layout import Layout
 
+T = TypeVar("T")
 Task = tuple[Step, int | None]  # a step, on one slice or once
 
 
@@ -26,18 +28,23 @@ def in_turn(steps: Sequence[Step], layout: Layout) -> Iterator[Task]:
         # Weights' gradients fill a wait: a stage's after its turn, and any other's for an exchange.
         return 2 * (enters + moves) + group.for_weights * (1 if layout.stages > 1 else -1)
 
-    earlier = _dependencies(steps, layout)
-    tasks = list(earlier)
-    rank = {task: i for i, task in enumerate(tasks)}
-    sorter = graphlib.TopologicalSorter(earlier)
+    return by_priority(_dependencies(steps, layout), lambda task, _: (turn(*task),))
+
+
+def by_priority(
+    first: Mapping[T, list[T]], key: Callable[[T, int], tuple[float, ...]]
+) -> Iterator[T]:
+    """Yield each item after those that come `first`, and otherwise by its key and its position."""
+    every, sorter = list(first), graphlib.TopologicalSorter(first)
+    positions = {each: position for position, each in enumerate(every)}
+    ready: list[tuple[tuple[float, ...], int]] = []
     sorter.prepare()
-    ready: list[tuple[int, int]] = []
     while sorter.is_active():
-        for task in sorter.get_ready():
-            heapq.heappush(ready, (turn(*task), rank[task]))
-        task = tasks[heapq.heappop(ready)[1]]
-        yield task
-        sorter.done(task)
+        for each in sorter.get_ready():
+            heapq.heappush(ready, (key(each, positions[each]), positions[each]))
+        each = every[heapq.heappop(ready)[1]]
+        yield each
+        sorter.done(each)
 
 
 def _dependencies(steps: Sequence[Step], layout: Layout) -> dict[Task, list[Task]]:

@@ -31,7 +31,7 @@ from replicate.tracing.static_shapes import is_open, new_length, shape_of
 
 
 class Propagation(Protocol):
-    """This is what a container needs from the propagation that has come to it."""
+    """What a container needs from the propagation that has come to it."""
 
     hints: Hints
     specs: dict[str, ShardingSpec]

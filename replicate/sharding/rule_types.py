@@ -33,7 +33,7 @@ class Axes:
 
 @dataclasses.dataclass
 class Op:
-    """This is an op, with what is known of its inputs."""
+    """An op, with what is known of its inputs."""
 
     op: tf.Operation
     specs: list[ShardingSpec]

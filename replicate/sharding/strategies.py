@@ -24,7 +24,7 @@ class Form(enum.Enum):
 
 
 class Want(NamedTuple):
-    """This is the form in which an op takes one of its inputs."""
+    """The form in which an op takes one of its inputs."""
 
     form: Form
     axis: int = 0
@@ -77,7 +77,7 @@ def on_slices(tensor: tf.Tensor, spec: ShardingSpec) -> tuple[Want, ShardingSpec
 
 @dataclasses.dataclass(frozen=True)
 class Hints:
-    """These are what tracing knows, and the ops do not show. Ops and tensors go by their names."""
+    """What tracing knows, and the ops do not show. Ops and tensors go by their names."""
 
     roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)
     # The length of an op's first axis, or a tensor that has the same.
@@ -98,7 +98,7 @@ class Hints:
 
 @dataclasses.dataclass(frozen=True)
 class Sharding:
-    """This is all that has been decided for one trace. Ops and tensors go by their names."""
+    """All that has been decided for one trace. Ops and tensors go by their names."""
 
     results: list[tf.Tensor]  # These are the tensors that the caller will read.
     specs: Mapping[str, ShardingSpec]

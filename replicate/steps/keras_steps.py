@@ -13,7 +13,7 @@ import tensorflow as tf
 from replicate._compat import keras_graphs, keras_training, keras_variables, tf_functions
 from replicate.driver import calls, precompile, recipe
 from replicate.driver.batch_run import BatchRun, StepRecord
-from replicate.driver.calls import Captures, Mode, Request, Writes
+from replicate.driver.calls import Captures, Request, Writes
 from replicate.driver.engine import Engine
 from replicate.driver.tape import recorded_outputs
 from replicate.driver.target import Target
@@ -29,6 +29,7 @@ from replicate.parameters.optimizer_state import optimizers_of, place_training_s
 from replicate.plan.omissions import Omit
 from replicate.steps import methods, routing
 from replicate.tracing import scoring, trace
+from replicate.tracing.body import Mode
 from replicate.tracing.tensors import Nest, tensors_in
 from replicate.update.apply import OptimizerApply, is_ours
 from replicate.update.traced_update import TracedUpdate
@@ -72,13 +73,13 @@ class Steps:
         self._updates: dict[int, OptimizerApply] = {}
         self._driven = threading.local()
         self._trained_on: Nest = None  # These are the specs of a full batch.
-        self._prefetchers: dict[str, Prefetcher] = {}
+        self.prefetchers: dict[str, Prefetcher] = {}
         self.graphs: dict[str, tf.Graph] = {}  # of each kind of step, the one that ran last
 
     def forget(self, name: str) -> None:
         self._captures.pop(name, None)
         target = self._engine.target
-        self._prefetchers[name] = Prefetcher(target.layout.devices, target.slices)
+        self.prefetchers[name] = Prefetcher(target.layout.devices, target.slices)
         self._updates.clear()
 
     @contextlib.contextmanager
@@ -129,10 +130,6 @@ class Steps:
         if layout.stages > 1 or layout.micro_batches > 1 or not all(map(is_gpu, layout.devices)):
             return "that needs one slice on each GPU"
         return "" if self.takes_one_batch() else "Keras does not run one graph for each batch"
-
-    def prefetching(self, name: str, batch: Nest) -> Scope:
-        """Prefetch the next batch during a step on this one."""
-        return self._prefetchers[name].stepping(batch)
 
     def _drive(self, name: str) -> Drive | None:
         drive = getattr(self._driven, "drive", None)
@@ -203,7 +200,7 @@ class Steps:
         short = "this is the short batch at the end of an epoch" * bool(drive.short_rows)
         record = StepRecord(obstacle_to_prefetch=short or self.obstacle_to_prefetch())
         if self._is_outermost(name):
-            record.outermost, record.prefetched = graph, self._prefetchers[name].inputs(data)
+            record.outermost, record.prefetched = graph, self.prefetchers[name].inputs(data)
         runs, graphs = record.runs, self.graphs
         with tf.init_scope(), tf.device("CPU:0"):
             nothing = tf.constant(0)

@@ -14,14 +14,14 @@ from replicate._compat import keras_graphs, keras_loops, keras_variables, tf_dat
 from replicate.feeding.prefetch import SOURCE
 from replicate.ir.layout import is_gpu
 from replicate.steps import routing
-from replicate.util.changes import Scope, current, overridden
+from replicate.util.changes import Scope, around, overridden
 
 T = TypeVar("T")
 _HOOKS = [name for name in dir(keras.callbacks.Callback) if name.startswith("on_")]
 
 
 class Arguments:
-    """These are the arguments of `fit`, `evaluate` or `predict`, or of an override of one.
+    """The arguments of `fit`, `evaluate` or `predict`, or of an override of one.
 
     They go by Keras's names.
     """
@@ -81,19 +81,17 @@ def run_on(host: str, loop: Callable[..., T], name: str, call: Arguments) -> T:
     Users' callbacks and generators keep the default device, and callbacks are not routed.
     """
     host = SOURCE if is_gpu(host) else host  # or whole arrays would be copied to that GPU
-    callbacks, ready = (
-        call.callbacks,
-        isinstance(call.get("callbacks"), keras.callbacks.CallbackList),
-    )
+    callbacks = call.callbacks
+    ready = isinstance(call.get("callbacks"), keras.callbacks.CallbackList)
     is_placed = not any(_runs_own_code(call.get(data)) for data in ("x", "validation_data"))
     with contextlib.ExitStack() as stack:
         if is_placed:
             stack.enter_context(tf.device(host))
         elif name == "predict" and not ready:  # it joins its batches last of all
             call.set("callbacks", [*callbacks, _entering_at_the_end(stack, host)])
-        for callback in filter(_is_own_code, callbacks):
-            hooks = {n: functools.partial(_apart, is_placed, current(callback, n)) for n in _HOOKS}
-            stack.enter_context(overridden(callback, **hooks))
+        own, apart = list(filter(_is_own_code, callbacks)), functools.partial(_apart, is_placed)
+        for hook in _HOOKS:
+            stack.enter_context(around(hook, own, apart))
         return loop(*call.args, **call.kwargs)
 
 
@@ -179,6 +177,6 @@ def _is_own_code(callback: keras.callbacks.Callback) -> bool:
     )
 
 
-def _apart(is_placed: bool, hook: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def _apart(is_placed: bool, _: object, hook: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     with tf.device(None) if is_placed else contextlib.nullcontext(), routing.suspended():
         return hook(*args, **kwargs)

@@ -9,10 +9,11 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_graphs, tf_functions
-from replicate.driver.calls import Mode, Request
+from replicate.driver.calls import Request
 from replicate.driver.engine import Engine
 from replicate.estimates import out_of_memory
 from replicate.steps import routing
+from replicate.tracing.body import Mode
 
 # These methods of KerasHub's take no batch, and work on weights that may not fit a GPU.
 _OF_WEIGHTS = ("enable_", "export_", "load_", "save_")

@@ -86,7 +86,7 @@ class StepFunction:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._steps.driving(self.drive))
             if self._prefetches:
-                stack.enter_context(self._steps.prefetching(self.drive.name, batch))
+                stack.enter_context(self._steps.prefetchers[self.drive.name].stepping(batch))
             return self._on_batch(batch, spec)
 
     def _for_short(self, batch: Nest) -> Callable[[Nest], Nest] | None:

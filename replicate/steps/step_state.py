@@ -19,7 +19,7 @@ _TABLE_WRITES = frozenset({"LookupTableImportV2", "LookupTableInsertV2", "Lookup
 
 
 class Resource(NamedTuple):
-    """This is a variable or a mutable lookup table, known by its handle."""
+    """A variable or a mutable lookup table, known by its handle."""
 
     handle: tf.Tensor
     dtypes: tuple[tf.DType, ...]  # A variable has one. A table has its keys' and its values'.

@@ -1,8 +1,9 @@
-"""Name the Python code that is to run on the devices."""
+"""Name the Python code that is to run on the devices, and what is wanted of it."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -11,6 +12,18 @@ from replicate._compat import keras_training
 from replicate.tracing.inputs import Rows
 from replicate.tracing.tensors import Nest
 from replicate.tracing.user_code import UserCode
+
+
+class Mode(NamedTuple):
+    """What is wanted of a call."""
+
+    jit_compile: bool | str = False
+    differentiated: bool = True
+    outputs_only: bool = False  # nothing but the outputs can be read
+    own_rows_only: bool = False  # of the inputs, other processes' rows may be blank
+    # The call runs whole on the only replica, and its results stay where they are made.
+    is_undivided: bool = False
+    tables_on_device: bool = False  # That replica holds the embedding tables, and looks rows up.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

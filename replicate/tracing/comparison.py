@@ -77,10 +77,8 @@ class Comparison:
             values[tensor.name] = self._value(("variable", key), tensor)
         signatures: Signatures = collections.defaultdict(list)
         spans = trace.recorder.spans
-        starts, stops = (
-            collections.defaultdict(list),
-            collections.defaultdict[int, list[tuple[int, Span]]](list),
-        )
+        starts = collections.defaultdict(list)
+        stops = collections.defaultdict[int, list[tuple[int, Span]]](list)
         read = {span: layer_traits.may_read_batch_size(span.layer) for span in spans} | {
             None: trace.scored
         }

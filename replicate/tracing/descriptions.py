@@ -22,7 +22,7 @@ def attributes_of(op: tf.Operation, ignores: Ignores) -> tuple[tuple[str, bytes]
 
 
 class Describer:
-    """This is shown ops in order, and refers to each tensor by its turn, and not by its name."""
+    """Shown ops in order, and refers to each tensor by its turn, and not by its name."""
 
     def __init__(
         self, inputs: Iterable[tf.Tensor] = (), ignores: Ignores = lambda _: False

@@ -115,6 +115,12 @@ def filled(structure: Nest, tensors: Iterable[tf.Tensor]) -> Nest:
     return tf.nest.map_structure(fill, structure)
 
 
+def placeholder_for(spec: tf.TypeSpec) -> Nest:
+    return tf.nest.map_structure(
+        lambda part: tf.compat.v1.placeholder(part.dtype, part.shape), spec, expand_composites=True
+    )
+
+
 def leading_size(tensor: Nest) -> int | tf.Tensor:
     """Return the length of the first axis, as an int if it is known, or else as a tensor."""
     if tensor.shape[0] is not None:

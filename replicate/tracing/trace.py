@@ -16,11 +16,11 @@ from replicate.parameters import layer_traits
 from replicate.parameters.wide_layers import Capacity
 from replicate.tracing import compiled_calls
 from replicate.tracing.batch_norm import Statistics
+from replicate.tracing.body import Body, Mode
 from replicate.tracing.inputs import Inputs
 from replicate.tracing.spans import FixedRows, Role, Span, SpanRecorder
 from replicate.tracing.static_shapes import shape_of
 from replicate.tracing.tensors import Nest, filled, map_tensors, pack, tensors_in
-from replicate.tracing.user_code import UserCode
 from replicate.tracing.variables import Variables
 from replicate.util.changes import Scope, holding
 from replicate.util.notices import summary_of
@@ -81,20 +81,12 @@ def to_be_scored(*values: Nest) -> Nest:
 
 @dataclasses.dataclass(frozen=True)
 class TraceRequest:
-    """This says what is to be traced."""
-
-    model: keras.Layer  # the template, or a layer in it
-    function: Callable[..., Nest]
+    body: Body
+    mode: Mode
     inputs: Inputs
     device: str  # where it would have run, for the text of an error
     statistics: Statistics
-    code: UserCode
     capacity: Capacity
-    outputs_only: bool = False  # neither their logits nor what it leaves behind can be read
-    own_rows_only: bool = False  # the first argument holds the rows of this process alone
-    differentiated: bool = True
-    scores: bool = False  # it ends in the loss
-    tables_on_device: bool = False  # look-ups run beside the other ops
     at_real_size: bool = False  # as Keras would trace it, so that no second trace is needed
     is_new: Callable[["Trace"], bool] = lambda _: True  # False for one that was checked before
 
@@ -115,8 +107,9 @@ class Trace:
         self.recorder = SpanRecorder(graph, self.variables, fixed, call.statistics, call.capacity)
 
     def run(self, call: TraceRequest, fixed: bool = False) -> "Trace":
-        layers, self.code = keras_graphs.layers_in(call.model), call.code
-        self.scored = call.scores and layer_traits.has_own_scoring(call.model)
+        body, mode, self.code = call.body, call.mode, call.body.code
+        layers = keras_graphs.layers_in(body.model)
+        self.scored = body.scores and layer_traits.has_own_scoring(body.model)
         is_eager = tf.executing_eagerly()
         with (
             inside(),
@@ -125,8 +118,8 @@ class Trace:
             self.graph.as_default(),
             tf.device(None),
             tf.variable_creator_scope(_refuse_variable),
-            self.recorder.recording(call.model),
-            compiled_calls.on_values(self.graph, self.variables, call.model),
+            self.recorder.recording(body.model),
+            compiled_calls.on_values(self.graph, self.variables, body.model),
             contextlib.ExitStack() as stack,
         ):
             stack.enter_context(holding(_recorder, self.recorder))
@@ -140,7 +133,7 @@ class Trace:
                 self.specs[tensor.name] = ShardingSpec(
                     REPLICATE, shape_of(tensor, [symbolic.ROWS, None])
                 )
-            if call.own_rows_only:
+            if mode.own_rows_only:
                 first, *others = self.stand_ins.packed
                 self.stand_ins.packed = map_tensors(self._own_rows, first), *others
             stack.callback(self._claim_penalties, layers)
@@ -150,12 +143,12 @@ class Trace:
                     arguments, [t.shape for t in call.inputs.tensors]
                 )
             with tf.name_scope(_ROOT):
-                results = call.function(*arguments)
+                results = body.function(*arguments)
             self.variables.read_held_seeds()
-            self.outputs = pack(results, logits=not call.outputs_only, as_made=True)
-            self._left = {} if call.scores or call.outputs_only else self._find_left(is_eager)
+            self.outputs = pack(results, logits=not mode.outputs_only, as_made=True)
+            self._left = {} if body.scores or mode.outputs_only else self._find_left(is_eager)
             self.left = pack(list(self._left.values()), as_made=True)
-            self.has_python_effects = bool(self._left or call.code.effect)
+            self.has_python_effects = bool(self._left or body.code.effect)
         self.operations: list[tf.Operation] = self.graph.get_operations()
         names = [op.name for op in self.operations]
         # For each op, the innermost call that made it. None outside the model, as in the loss.
@@ -165,7 +158,7 @@ class Trace:
             self.op_spans.update(dict.fromkeys(names[span.start : span.stop], span))
         self.roles = {name: Role.SCORING for name in names if self.op_spans[name] is None}
         for start, stop, role in self.recorder.roles:
-            own = Role.ON_DEVICE if role is Role.LOOKUP and call.tables_on_device else role
+            own = Role.ON_DEVICE if role is Role.LOOKUP and mode.tables_on_device else role
             self.roles.update(dict.fromkeys(names[start:stop], own))
         return self
 

@@ -41,22 +41,29 @@ def trace(call: TraceRequest) -> Trace:
         try:
             attempt.run(call)
         except Exception as error:  # the model's own code, which may raise anything
-            logger.debug("An attempt to trace '%s' failed.", call.model.name, exc_info=True)
+            logger.debug("An attempt to trace '%s' failed.", call.body.model.name, exc_info=True)
             failure, real = _failure(error, attempt, call), as_on_one_device()
-            suspects = [*attempt.recorder.failed, *[None] * call.scores]
+            suspects = [*attempt.recorder.failed, *[None] * call.body.scores]
             if isinstance(real, tuple) and _fix(fixed, suspects, real[0], 1):
                 continue
             # Where Keras's own trace fails too, its error is the one to show.
             failure = real if isinstance(real, Untraceable) else failure
             first_failure = first_failure or failure
-            if not isinstance(failure.__cause__, AttributeError) or all_direct or call.code.effect:
+            if (
+                not isinstance(failure.__cause__, AttributeError)
+                or all_direct
+                or call.body.code.effect
+            ):
                 raise first_failure from first_failure.__cause__
             all_direct = True  # code such as an inner tape wants a variable, and not its value
             as_on_one_device.cache_clear()
             continue
         needed = attempt.variables.needed_directly()
-        if more := (needed | seed_threading.needed_directly(attempt, call.differentiated)) - direct:
-            if call.code.effect:
+        if (
+            more := (needed | seed_threading.needed_directly(attempt, call.mode.differentiated))
+            - direct
+        ):
+            if call.body.code.effect:
                 raise Untraceable("it uses a variable both inside and outside a function", None)
             direct |= more
             as_on_one_device.cache_clear()
@@ -67,7 +74,7 @@ def trace(call: TraceRequest) -> Trace:
         suspects = real[1].differing(attempt) if real else []
         if not (real and _fix(fixed, suspects, real[0], len(suspects))):
             with attempt.graph.as_default(), tf.device(None):
-                seed_threading.thread(attempt, call.differentiated)
+                seed_threading.thread(attempt, call.mode.differentiated)
                 if rows and (fixed.kinds or fixed.everything):
                     fixed_rows.reopen(attempt, rows)
             return attempt
@@ -83,7 +90,10 @@ def _is_in_doubt(attempt: Trace, call: TraceRequest) -> bool:
         attempt.scored
         or call.inputs.differ_in_length
         or any(
-            map(layer_traits.runs_own_code, keras_graphs.operations_in(call.model) or [call.model])
+            map(
+                layer_traits.runs_own_code,
+                keras_graphs.operations_in(call.body.model) or [call.body.model],
+            )
         )
         or any(
             layer_traits.is_preprocessing(each.layer)

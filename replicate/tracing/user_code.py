@@ -76,7 +76,7 @@ _MOST_FUNCTIONS = 2000
 
 
 class UserCode:
-    """This is what a call may do in Python, as far as its code tells."""
+    """What a call may do in Python, as far as its code tells."""
 
     def __init__(
         self, model: keras.Layer | None, *more: object, entries: Iterable[str] = ()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
 
 import keras
 import tensorflow as tf
@@ -19,9 +20,10 @@ from replicate.update.device_functions import BesideInputs
 from replicate.update.traced_update import TracedUpdate
 from replicate.update.update_buckets import Bucket, BucketKind
 from replicate.util import changes
-from replicate.util.changes import current, overridden
+from replicate.util.changes import overridden
 from replicate.util.shortcuts import Shortcut
 
+T = TypeVar("T")
 _Spec = tuple[tf.TensorSpec, ...]  # of a gradient's term, or of a sparse one's values and indices
 
 # A smaller model's update takes less time than a call of compiled code can save.
@@ -82,9 +84,7 @@ class OptimizerApply:
     def build(self, variables: list[keras.Variable]) -> None:
         """Build the optimizer, with each slot beside its weight from the start."""
 
-        def on_owner(
-            add: Callable[..., keras.Variable], /, *args: object, **kwargs: object
-        ) -> keras.Variable:
+        def on_owner(_: object, add: Callable[..., T], /, *args: object, **kwargs: object) -> T:
             with tf.init_scope():  # there Keras takes the weight's device
                 return add(*args, **kwargs)
 
@@ -94,9 +94,8 @@ class OptimizerApply:
                 # Keras's step is traced again once it has made variables, so ops that `build`
                 # traces never run. Ours may be traced once, and must not run them at each step.
                 stack.enter_context(tf_graphs.new_graph("build").as_default())
-            for own in optimizer_state.optimizers_in(optimizer):
-                add = functools.partial(on_owner, current(own, "add_variable_from_reference"))
-                stack.enter_context(overridden(own, add_variable_from_reference=add))
+            nested = list(optimizer_state.optimizers_in(optimizer))
+            stack.enter_context(changes.around("add_variable_from_reference", nested, on_owner))
             with tf.device(self._host), keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(variables)
         optimizer.built = True

@@ -9,7 +9,7 @@ from replicate._compat import tf_graphs, tf_tapes, tf_variables
 from replicate.ir.actions import Slot
 from replicate.ir.graph import Update, Value
 from replicate.lowering import xla
-from replicate.lowering.kernels import FunctionCache, Functions, Kernel
+from replicate.lowering.kernels import FunctionCache, Kernel
 from replicate.tracing.tensors import small_form
 from replicate.update.update_buckets import SHARED, BucketKind, UpdatePart
 
@@ -28,7 +28,7 @@ class TracedUpdate:
     ) -> None:
         """`state_bytes` has the sizes of the weights and slots, by their handles' names."""
         self._trace, self._state_bytes, self._host = trace, state_bytes, host
-        functions, self._parts = Functions(trace.graph, cache), []
+        self._parts = []
         for part in parts:
             device = part.bucket.owner or host
             operations = [trace.graph.get_operation_by_name(n.name) for n in part.subgraph.nodes]
@@ -41,7 +41,9 @@ class TracedUpdate:
             compiled &= part.bucket.kind not in (BucketKind.ROWS_SET_ASIDE, BucketKind.TOUCHED_ROWS)
             for op in operations if compiled else []:  # Equal parts then share one function.
                 tf_graphs.set_device(op, "")
-            kernel = Kernel(functions, part.subgraph, compiled, True, tf_graphs.is_stateful)
+            kernel = Kernel(
+                trace.graph, cache, part.subgraph, compiled, True, tf_graphs.is_stateful
+            )
             self._parts.append((part, device, kernel))
 
     def __call__(self, gradients: Sequence[tf.Tensor]) -> None:

@@ -37,7 +37,7 @@ SHARED = Bucket("", kind=BucketKind.SHARED)
 
 @dataclasses.dataclass
 class UpdatePart:
-    """These are ops that run together. They reach the variables of the `buckets`."""
+    """Ops that run together. They reach the variables of the `buckets`."""
 
     bucket: Bucket
     buckets: set[Bucket]

@@ -74,6 +74,16 @@ def overridden(target: object, **attributes: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def around(name: str, targets: Sequence[object], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For a while, have each target's method call `wrapper(target, method, ...)`."""
+    with contextlib.ExitStack() as stack:
+        for target in targets:
+            wrapped = functools.partial(wrapper, target, current(target, name))
+            stack.enter_context(overridden(target, **{name: wrapped}))
+        yield
+
+
 class _ByThread:
     def __init__(self, target: object, name: str) -> None:
         self.before, self.original = vars(target).get(name, _ABSENT), getattr(target, name)

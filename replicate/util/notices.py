@@ -15,7 +15,7 @@ _BETWEEN = frozenset(
 
 
 class ReplicateWarning(UserWarning):
-    """This is the class of every warning that replicate gives. It points at your own line.
+    """The class of every warning that replicate gives. It points at your own line.
 
     Examples:
         >>> import warnings

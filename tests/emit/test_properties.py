@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replicate.emit.slices import Slices, slice_sizes
-from replicate.model.replica_names import NameUniquifier
+from replicate.model.replicas import new_name
 from tests.rig import assert_close
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -42,8 +42,8 @@ def test_joining_undoes_splitting_and_no_slice_is_empty(rows, replicas, micro, a
 @given(names, names)
 def test_names_are_new_readable_and_repeatable(taken, originals):
     def give():
-        uniquifier = NameUniquifier(taken)
-        return [uniquifier.for_replica(name, replica) for name in originals for replica in (0, 1)]
+        own = set(taken)
+        return [new_name(own, replica, name) for name in originals for replica in (0, 1)]
 
     given_names = give()
     assert given_names == give()

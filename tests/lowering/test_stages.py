@@ -237,10 +237,8 @@ def test_each_new_plan_is_logged_as_a_grid(caplog):
     parallel.compile("sgd", "mse", jit_compile=False)
     with caplog.at_level("DEBUG", "replicate"):
         parallel.train_on_batch(X, Y)
-    rows = {
-        line.split()[0]: line.split()[1:]
-        for line in next(m for m in reversed(caplog.messages) if "Schedule" in m).splitlines()
-    }
+    grid = next(message for message in reversed(caplog.messages) if "Schedule" in message)
+    rows = {line.split()[0]: line.split()[1:] for line in grid.splitlines()}
     assert rows["Schedule:"][0] == "1F1B,"
     assert [cell[:3] for cell in rows[DEVICES[0]] if cell != "."] == ["0F0", "0F1", "0B0", "0B1"]
 

@@ -44,10 +44,8 @@ class Backup:
         for name in tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []:
             if name.startswith(checkpoints.DRAFTS):
                 tf.io.gfile.rmtree(tf.io.gfile.join(folder, name))
-        latest, earlier = (
-            (self.weights, self._metadata),
-            keras_loops.earlier_backup_paths(self.callback),
-        )
+        latest = (self.weights, self._metadata)
+        earlier = keras_loops.earlier_backup_paths(self.callback)
         damage = _damage(*latest)
         if damage and all(map(tf.io.gfile.exists, earlier)) and not _damage(*earlier):
             warn(f"{damage} The run goes on from the backup before it.")

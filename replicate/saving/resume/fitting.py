@@ -127,9 +127,6 @@ class _Fit:
     def model_state(self) -> Arrays:
         return progress.model_state(self._engine.template, self._real_graph() or self._dry_graph)
 
-    def _restore_model_state(self, resumed: Progress) -> list[str]:
-        return progress.restore_model_state(self._engine.template, self._dry_graph, resumed.arrays)
-
     def resume(self) -> None:
         """Restore the progress. This comes after the callbacks have begun and reset themselves."""
         if not self.epochs:
@@ -146,7 +143,8 @@ class _Fit:
             self._check_batching(resumed)
             self.now.epoch = resumed.epoch
             progress.restore_callbacks(resumed, self._callbacks)
-            for name in self._restore_model_state(resumed):
+            template, graph = self._engine.template, self._dry_graph
+            for name in progress.restore_model_state(template, graph, resumed.arrays):
                 if name != METRICS or resumed.batch:
                     warn(
                         f"The backup's {name} do not fit '{self.model.name}', and start afresh. If "
@@ -178,7 +176,7 @@ class _Fit:
         if self._source:
             self.model.load_weights(self._source.weights)
         self.process_group.take_chiefs(template)
-        self._restore_model_state(resumed)
+        progress.restore_model_state(template, self._dry_graph, resumed.arrays)
         self.now.batch, self.now.logs = resumed.batch, resumed.logs
 
     # Running
@@ -256,11 +254,13 @@ class _Fit:
         self.stop_if_asked()
 
 
-class _First(keras.callbacks.Callback):
+class _Follower(keras.callbacks.Callback):
     def __init__(self, run: _Fit) -> None:
         super().__init__()
         self._run = run
 
+
+class _First(_Follower):
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run.prepare()
 
@@ -274,21 +274,14 @@ class _First(keras.callbacks.Callback):
         self._run.before_validation = self._run.model_state()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        self._run.now.epoch, self._run.now.batch, self._run.before_validation = (
-            epoch + 1,
-            None,
-            None,
-        )
+        self._run.now.epoch = epoch + 1
+        self._run.now.batch = self._run.before_validation = None
 
     def on_train_end(self, logs: Logs = None) -> None:
         self._run.finish()
 
 
-class _Last(keras.callbacks.Callback):
-    def __init__(self, run: _Fit) -> None:
-        super().__init__()
-        self._run = run
-
+class _Last(_Follower):
     def on_train_begin(self, logs: Logs = None) -> None:
         self._run.resume()
 
