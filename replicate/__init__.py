@@ -8,7 +8,7 @@ from replicate.diagnostics.verify import verify
 from replicate.util.devices import simulate_gpus
 from replicate.util.notices import ReplicateWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ReplicateWarning",

@@ -85,7 +85,7 @@ class StepRecord:
 
 
 class BatchRun:
-    """This runs one program on one batch. Call its methods under the host's device scope."""
+    """Call its methods under the host's device scope."""
 
     def __init__(
         self, lowered: Lowered, notices: Notices, weight_cache: WeightCache, record: StepRecord

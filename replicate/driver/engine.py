@@ -41,7 +41,11 @@ class Engine:
             options = options.with_weights_on("CPU:0")  # Code of all kinds reads them from afar.
         self.asked, self.host = options, options.layout.host
         disabled = shortcuts.disabled()
-        counts = group.replica_counts(len(options.layout.replicas), _shared(options, disabled))
+        shared = {name: getattr(options, name) for name in ("sync_batch_norm", "stages")}
+        shared |= {'weights_device="auto"': True} if options.auto else {}
+        shared["micro_batches"] = options.layout.micro_batches
+        shared[shortcuts.VARIABLE] = sorted(shortcut.value for shortcut in disabled)
+        counts = group.replica_counts(len(options.layout.replicas), shared)
         cuts = shortcuts.Shortcut.BLOCKS not in disabled
         self._target = Target(
             **vars(options),
@@ -133,14 +137,3 @@ def with_weights_placed(template: keras.Model, target: Target) -> Target:
             places, owners=spreader.owners(template, stages, places.owners)
         )
     return target if places is target.weights else dataclasses.replace(target, weights=places)
-
-
-def _shared(options: Options, disabled: frozenset[shortcuts.Shortcut]) -> dict[str, object]:
-    """Return the settings that must be the same in every process."""
-    return {
-        "sync_batch_norm": options.sync_batch_norm,
-        "stages": options.stages,
-        **({'weights_device="auto"': True} if options.auto else {}),
-        "micro_batches": options.layout.micro_batches,
-        shortcuts.VARIABLE: sorted(shortcut.value for shortcut in disabled),
-    }

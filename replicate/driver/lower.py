@@ -7,7 +7,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_graphs, keras_training, tf_graphs
+from replicate._compat import keras_training, tf_graphs
 from replicate.driver import capacity, traffic
 from replicate.driver.batch_run import Lowered
 from replicate.driver.calls import Call, MustRunAsWritten, OtherDevices
@@ -108,7 +108,7 @@ def _trace(call: Call, target: Target, was_checked: Callable[[Trace], bool]) -> 
     _check_may_be_traced(call, target)
     has_own_scoring = body.scores and layer_traits.has_own_scoring(body.model)
     is_trusted = target.policy.uses(Shortcut.RETRACE)
-    is_unread = not is_trusted and (has_own_scoring or _has_own_code(body.model))
+    is_unread = not is_trusted and (has_own_scoring or layer_traits.has_own_code(body.model))
     request = TraceRequest(
         body,
         mode,
@@ -143,7 +143,7 @@ def _check_may_be_traced(call: Call, target: Target) -> None:
     if target.on_paper or call.spec.mode.is_undivided:
         return
     if tf.executing_eagerly():
-        is_unread = not trusts_reading and _has_own_code(model)
+        is_unread = not trusts_reading and layer_traits.has_own_code(model)
         if reason := code.effect or code.asks_if_eager or "is not to be retraced" * is_unread:
             raise MustRunAsWritten(reason)
     elif code.effect:
@@ -151,10 +151,6 @@ def _check_may_be_traced(call: Call, target: Target) -> None:
         reads_weights = bool(metrics) and UserCode(None, *metrics).reaches_weights
         if code.may_need_retracing or reads_weights or not trusts_reading:
             raise MustRunAsWritten(code.effect)
-
-
-def _has_own_code(model: keras.Layer) -> bool:
-    return any(map(layer_traits.runs_own_code, keras_graphs.operations_in(model)))
 
 
 def _final(obstacle: BaseException, model: keras.Layer, code: UserCode) -> BaseException:

@@ -1,7 +1,8 @@
 """Show a plan that has run to tapes, forward accumulators and `tf.gradients`, as one operation.
 
 Its gradient is another plan of the same program, which is shown to them in the same way. That
-gives derivatives of any order, each on the devices of the forward pass.
+gives derivatives of any order, each on the devices of the forward pass. A tape that saw the ops
+themselves would run the whole backward pass on the default device.
 """
 
 import collections

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Purpose(NamedTuple):
-    """This says what some bytes are for."""
+    """What some bytes are for."""
 
     kind: str  # such as "weights" or "activations"
     layer: str = ""

@@ -5,9 +5,9 @@ batch's there. If they are not this batch's, as at the start of an epoch, they a
 """
 
 import contextlib
-import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -22,8 +22,7 @@ _LEAST_BYTES = 2**14  # a shorter copy takes no less time
 _BYTES = (tf.int8, tf.uint8, tf.int64)  # as well as floats. No GPU holds a variable of int32.
 
 
-@dataclasses.dataclass
-class _RunningStep:
+class _RunningStep(NamedTuple):
     batch: Nest
     stack: contextlib.ExitStack
 

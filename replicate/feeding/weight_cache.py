@@ -77,10 +77,7 @@ def _functions(
 
 
 class CacheUser:
-    """This stands for a kind of step.
-
-    The copies that it reads are cached for as long as it lives.
-    """
+    """A kind of step. The copies that it reads are cached for as long as it lives."""
 
     def __init__(self) -> None:
         self.assigned: set[int] = set()  # the variables that its graphs may write, by their ids

@@ -113,7 +113,7 @@ def _products_of(weight: tf.Tensor, among: Collection[tf.Operation]) -> set[tf.O
 
 
 class Backward:
-    """This builds one backward pass. Call its methods with the trace's graph as the default one."""
+    """One backward pass. Call its methods with the trace's graph as the default one."""
 
     def __init__(
         self,

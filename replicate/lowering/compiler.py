@@ -21,8 +21,6 @@ Obstacles = dict[Group, str]
 
 
 class Compiler:
-    """This decides, for each subgraph of one program, whether XLA compiles it."""
-
     def __init__(
         self,
         program: Program,

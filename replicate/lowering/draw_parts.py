@@ -20,7 +20,7 @@ _IN_ORDER = frozenset({draws.BITS, draws.INTEGERS, draws.UNIFORM})  # one word o
 
 
 class Window(NamedTuple):
-    """This says which of the batch's rows a slice has."""
+    """Which of the batch's rows a slice has."""
 
     # XLA takes an int32 for a constant, and would compile a program for each slice.
     first: tf.Tensor  # int64

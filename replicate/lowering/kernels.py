@@ -44,10 +44,7 @@ def placed(results: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 class FunctionCache:
-    """This remembers functions by what they compute.
-
-    XLA compiles each once for a device, whichever sections, steps and graphs call it.
-    """
+    """Functions, by what they compute. XLA then compiles each once, whichever sections call it."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Function] = {}

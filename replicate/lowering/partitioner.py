@@ -31,10 +31,7 @@ _REDUCERS = {
 
 
 class Partitioner:
-    """This edits one trace.
-
-    Call its methods with the trace's graph as the default one. Ops go by their names.
-    """
+    """Call its methods with the trace's graph as the default one. Ops go by their names."""
 
     def __init__(self, trace: Trace, sharding: Sharding, numbers: Numbers) -> None:
         self._trace, self._sharding, self._numbers = trace, sharding, numbers

@@ -21,7 +21,7 @@ _NARROW = (tf.float16, tf.bfloat16)
 
 
 class WeightTraffic(NamedTuple):
-    """This says how a trace's weights travel. They go by the names of their placeholders."""
+    """How a trace's weights travel. They go by the names of their placeholders."""
 
     fixed: frozenset[str] = frozenset()  # the step does not change them
     sections: int = 1  # at most
@@ -34,10 +34,7 @@ class WeightTraffic(NamedTuple):
 
 @dataclasses.dataclass
 class Uses:
-    """This finds the readers of each weight.
-
-    `nodes` are the live ones, in order, and `sites` has those that run in one place alone.
-    """
+    """`nodes` are the live ones, in order, and `sites` has those that run in one place alone."""
 
     trace: Trace
     nodes: Sequence[Node]

@@ -107,12 +107,6 @@ class ParallelModel(ParallelTrainer):
                 self.template.build_from_config({"input_shape": input_shape})
             self._engine.place_variables()
 
-    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        return self.template.compute_output_spec(*args, **kwargs)
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return self.template.compute_output_shape(input_shape)
-
     def reset_states(self) -> None:
         """Zero the state of every stateful RNN, unless the template has this method itself."""
         if methods.is_own(self.template, "reset_states"):

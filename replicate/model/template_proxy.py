@@ -28,11 +28,7 @@ def _of_template(name: str) -> Any:
 
 
 class TemplateProxy(keras_saving.SavedAsTemplate, keras.Model):
-    """This model has no state of its own.
-
-    Its weights, optimizer, loss and metrics are the template's, and so is any attribute that its
-    class does not define.
-    """
+    """Its weights, its compiled state and any attribute that its class lacks are the template's."""
 
     _engine: Engine
     _methods: dict[str, Callable[..., Any]]
@@ -85,6 +81,8 @@ class TemplateProxy(keras_saving.SavedAsTemplate, keras.Model):
     compute_dtype = _of_template("compute_dtype")
     compute_loss = _of_template("compute_loss")
     compute_metrics = _of_template("compute_metrics")
+    compute_output_shape = _of_template("compute_output_shape")
+    compute_output_spec = _of_template("compute_output_spec")
     dtype_policy = _of_template("dtype_policy")
     get_build_config = _of_template("get_build_config")
     get_compile_config = _of_template("get_compile_config")

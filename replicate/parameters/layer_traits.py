@@ -10,7 +10,8 @@ from keras import layers
 from replicate._compat import keras_graphs, keras_saving, keras_training
 from replicate.util.changes import without_overrides
 
-# Their work is a table look-up, or needs ops that have no GPU kernel.
+# Their work needs ops that have no GPU kernel, or is an embedding lookup. That runs once, because
+# Keras's optimizers square a sparse gradient before they add its duplicates.
 _HOST_LAYERS = (
     layers.CategoryEncoding,
     layers.Discretization,
@@ -59,6 +60,10 @@ def runs_own_code(layer: keras.Operation) -> bool:
     code = [type(layer), *filter(None, (getattr(layer, name, None) for name in names))]
     is_stock = all(map(keras_graphs.is_stock, code)) and not isinstance(layer, layers.Lambda)
     return not is_stock or bool(own_methods(layer))
+
+
+def has_own_code(model: keras.Operation) -> bool:
+    return any(map(runs_own_code, keras_graphs.operations_in(model) or [model]))
 
 
 def has_call(model: keras.Model) -> bool:
@@ -114,10 +119,8 @@ def is_preprocessing(layer: keras.Operation) -> bool:
 def has_own_scoring(model: keras.Model) -> bool:
     """Tell whether its loss, a metric or its own penalty runs code that is not Keras's."""
     regularizer = model.activity_regularizer
-    is_stock = keras_graphs.is_stock(type(model).compute_loss) and not keras_training.scoring_code(
-        model
-    )
-    return not is_stock or (regularizer is not None and not keras_graphs.is_stock(regularizer))
+    code = [type(model).compute_loss, *[regularizer] * (regularizer is not None)]
+    return bool(keras_training.scoring_code(model)) or not all(map(keras_graphs.is_stock, code))
 
 
 def is_batch_norm(layer: keras.Operation) -> bool:
@@ -148,11 +151,8 @@ def rnn_states(among: list[keras.Layer]) -> list[keras.Variable]:
 
 def parallel_models_in(model: keras.Model) -> list[keras.Model]:
     """Return the parallel models inside this one. They keep their own devices and owners."""
-    return [
-        x
-        for x in keras_graphs.layers_in(model)
-        if issubclass(type(x), keras_saving.SavedAsTemplate)
-    ]
+    inner = keras_graphs.layers_in(model)
+    return [x for x in inner if issubclass(type(x), keras_saving.SavedAsTemplate)]
 
 
 def own_layers(model: keras.Model) -> list[keras.Layer]:

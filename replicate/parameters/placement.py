@@ -31,8 +31,6 @@ def own_variables(model: keras.Model) -> list[keras.Variable]:
 
 @dataclasses.dataclass(frozen=True)
 class Spreader:
-    """This shares weights out over the devices."""
-
     layout: Layout
     capacity: Capacity
     moves_tables: bool

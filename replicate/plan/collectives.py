@@ -3,6 +3,9 @@
 The values are laid end to end and cut into a shard for each device. Going out, each device takes
 its shard from the owners and passes it to the others. Coming back, each adds up one shard and
 sends that to its owner. So every weight leaves its owner once, and every gradient enters it once.
+
+They are plain copies. NCCL would put the same bytes on each link, take cores from the kernels, and
+round a sum in 16 bits at every hop.
 """
 
 import collections
@@ -159,7 +162,7 @@ def all_reduce(
 ) -> Iterator[Action]:
     """Add up small terms on every target, in one hop. All add in one order, and so agree exactly.
 
-    `terms` has each device's, and `totals` the name and the shape of each sum.
+    The slices stand still meanwhile. `terms` has each device's, and `totals` each sum's shape.
     """
     packed = [Slot(f"{name}.{i}", None, source) for i, source in enumerate(terms)]
     pack = Repack(dtype, ((sum(map(math.prod, totals.values())),),))

@@ -43,10 +43,7 @@ def ordered(plan: Plan, seconds: Callable[[Subgraph], float], policy: Policy) ->
 
 
 class _Timetable:
-    """This gives each round a `due` time.
-
-    It is listed before the subgraphs that start then or later.
-    """
+    """A `due` time for each round. It is listed before the subgraphs that start then or later."""
 
     def __init__(self, plan: Plan, seconds: Callable[[Subgraph], float], policy: Policy) -> None:
         self.plan, self._policy = plan, policy
@@ -132,9 +129,7 @@ class _Timetable:
         for (to_peers, _), load in loads.items():
             busiest[to_peers] = max(busiest[to_peers], load)
         span = self._one_pass(backward) * (_BUSY_BACKWARD if backward else _BUSY_FORWARD)
-        span *= (
-            not self._policy.reshard_after_forward
-        )  # there memory is short, so nothing comes early
+        span *= not self._policy.reshard_after_forward  # Memory is short, so nothing comes early.
         return {each: _INSTANT + span * each.load / busiest[each.links[0]] for each in copies}
 
     def _one_pass(self, backward: bool) -> float:

@@ -1,4 +1,7 @@
-"""Make the template's own ways of saving atomic, and keep them from dropping what was trained."""
+"""Make the template's own ways of saving atomic, and keep them from dropping what was trained.
+
+`ModelCheckpoint` on the template calls Keras's own `save`, which writes in place.
+"""
 
 import contextlib
 import functools

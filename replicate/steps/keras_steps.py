@@ -48,7 +48,7 @@ WORDS = {"train_step": "training", "test_step": "evaluation", "predict_step": "p
 
 @dataclasses.dataclass
 class Drive:
-    """This says how Python runs a step by itself, as Keras's loops do."""
+    """How Python runs a step by itself, as Keras's loops do."""
 
     name: str
     user: CacheUser
@@ -138,10 +138,7 @@ class Steps:
     def is_keras_alone(self, name: str) -> bool:
         """Tell whether the step runs no code of the user's, which could count its traces."""
         template = self._template
-        code = keras_graphs.operations_in(template)
-        has_own = any(map(layer_traits.runs_own_code, code)) or layer_traits.has_own_scoring(
-            template
-        )
+        has_own = layer_traits.has_own_code(template) or layer_traits.has_own_scoring(template)
         is_stock = all(keras_graphs.is_stock(type(own)) for own in optimizers_of(template))
         return is_stock and not has_own and is_stock_method(template, name)
 

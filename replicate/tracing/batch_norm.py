@@ -1,4 +1,7 @@
-"""Turn batch norm's statistics into sums, so that the slices pool them in one exchange."""
+"""Turn batch norm's statistics into sums, so that the slices pool them in one exchange.
+
+The variance needs the mean, so as it is written the layer would wait twice in each direction.
+"""
 
 import enum
 
@@ -11,8 +14,6 @@ Moments = tuple[tf.Tensor, tf.Tensor]  # a mean and a variance, for each channel
 
 
 class Statistics(enum.Enum):
-    """This says how a trace has batch norm take its statistics."""
-
     AS_WRITTEN = enum.auto()  # The mean needs an exchange, and then the variance another.
     POOLED = enum.auto()
     BY_SLICE = enum.auto()  # Only the moving statistics are pooled.

@@ -1,4 +1,7 @@
-"""Trace a wide layer as one call for each block of its matrix."""
+"""Trace a wide layer as one call for each block of its matrix.
+
+So LoRA and int8 need no code of ours. The split is an ordinary op, whose gradient joins the parts.
+"""
 
 from collections.abc import Callable, Sequence
 

@@ -49,10 +49,7 @@ class _Numbered:
 
 
 class Comparison:
-    """This compares open traces with the real one.
-
-    It reads the real one first, so that shapes in an open one are known by their numbers.
-    """
+    """It reads the real trace first, so that shapes in an open one are known by their numbers."""
 
     def __init__(self, real: Trace) -> None:
         self._numbers: dict[Hashable, int] = {}

@@ -27,7 +27,7 @@ _MANTISSA_BITS = {tf.bfloat16: 7, tf.float16: 10, tf.float32: 23}
 
 
 class Numbers(enum.Enum):
-    """This says whose numbers plain Keras would draw."""
+    """Whose numbers plain Keras would draw."""
 
     PLAIN = enum.auto()  # TensorFlow's, and we compile nothing either
     PLAIN_UNDER_XLA = enum.auto()  # TensorFlow's, though we may compile some subgraphs

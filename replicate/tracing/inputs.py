@@ -19,7 +19,7 @@ Measure = tuple[tf.Tensor, int, bool]  # an axis of a placeholder, and whether t
 
 
 class Rows(enum.Enum):
-    """This says what to take a first axis of unknown length for."""
+    """What to take a first axis of unknown length for."""
 
     SOME_EACH = enum.auto()  # the same number of entries for each row
     ONE_EACH = enum.auto()

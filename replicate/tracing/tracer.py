@@ -4,7 +4,7 @@ import functools
 
 import tensorflow as tf
 
-from replicate._compat import keras_graphs, tf_graphs
+from replicate._compat import tf_graphs
 from replicate.parameters import layer_traits
 from replicate.tracing import fixed_rows, ops, seed_threading
 from replicate.tracing.comparison import Comparison
@@ -89,12 +89,7 @@ def _is_in_doubt(attempt: Trace, call: TraceRequest) -> bool:
     return call.inputs.has_rows and (
         attempt.scored
         or call.inputs.differ_in_length
-        or any(
-            map(
-                layer_traits.runs_own_code,
-                keras_graphs.operations_in(call.body.model) or [call.body.model],
-            )
-        )
+        or layer_traits.has_own_code(call.body.model)
         or any(
             layer_traits.is_preprocessing(each.layer)
             for span in set(filter(None, measuring))

@@ -1,4 +1,7 @@
-"""Show Keras's variables to a trace as inputs that it is handed, and values that it returns."""
+"""Show Keras's variables to a trace as inputs that it is handed, and values that it returns.
+
+So the host assigns a variable once, where the replicas would each have done so.
+"""
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
@@ -10,10 +13,7 @@ from replicate._compat import keras_variables, tf_graphs
 
 
 class Variables(keras.StatelessScope):
-    """This scope stands in for the variables.
-
-    Those in `direct` are read and assigned in place, by ops that then run once.
-    """
+    """Those in `direct` are read and assigned in place, by ops that then run once."""
 
     def __init__(self, graph: tf.Graph, direct: Collection[int] | None) -> None:
         """With `direct=None`, all the variables are used in place."""

@@ -32,10 +32,7 @@ _ALONE = Policy()
 
 
 class OptimizerApply:
-    """This takes the place of `optimizer.apply`.
-
-    XLA makes each section's update one pass over memory.
-    """
+    """It stands in for `optimizer.apply`. XLA makes a section's update one pass over memory."""
 
     def __init__(
         self,

@@ -42,10 +42,7 @@ class BesideInputs:
 
 
 class Between(BesideInputs):
-    """This device function leaves work on weights alone, such as their average, on their owners.
-
-    All other work goes to `device`.
-    """
+    """Work on weights alone stays on their owners. The rest goes to `device`."""
 
     def __init__(self, host: str, device: str, of_weights: set[tf.Operation]) -> None:
         """`of_weights` has the ops that give weights' gradients. It gains those that follow."""

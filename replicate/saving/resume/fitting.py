@@ -55,10 +55,7 @@ def resumable(
 
 
 class _Fit:
-    """This follows one `fit`.
-
-    Every process keeps the same count, but only the chief has backups.
-    """
+    """Every process keeps the same count of one `fit`, but only the chief has backups."""
 
     def __init__(
         self,
