@@ -3,12 +3,13 @@ import os
 import secrets
 import tempfile
 import time
+import zlib
 
 import pytest
 
 from tests import fakegpu
 
-START = time.monotonic()
+START, TIME_IS_UP = time.monotonic(), "the time is up"
 os.environ.setdefault("FAKEGPU_COUNT", "8")
 # Tests compile many small programs for the CPU, and run each a few times.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -32,8 +33,10 @@ gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
-    text = "run what `make test` leaves out, the slow tests last, and start none after SECONDS"
+    text = "run what `make test` leaves out, and start no test after SECONDS"
     parser.addoption("--rest-for", type=float, metavar="SECONDS", help=text)
+    text = "begin those at a test that this text chooses, so that each commit leaves out others"
+    parser.addoption("--rotate-by", default="", metavar="COMMIT", help=text)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,18 +48,22 @@ def pytest_collection_modifyitems(config, items):
             is_listed = quick & {name, name.partition("[")[0], name.partition("::")[0]}
             return is_listed and f"--deselect={name}" not in quick
 
-        rest = (item for item in items if not is_quick(item))
-        items[:] = sorted(rest, key=lambda item: bool(item.get_closest_marker("slow")))
+        rest = [item for item in items if not is_quick(item)]
+        first = zlib.crc32(config.getoption("rotate_by").encode()) % (len(rest) or 1)
+        items[:] = rest[first:] + rest[:first]
 
 
 def pytest_runtest_setup(item):
     seconds = item.config.getoption("rest_for")
     if seconds is not None and time.monotonic() - START > seconds:
-        pytest.skip("the time is up")
+        pytest.skip(TIME_IS_UP)
 
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"Ran on {fakegpu.KINDS[KIND]}, with {rig.VERSIONS}.")
+    skipped = terminalreporter.stats.get("skipped", [])
+    if left_out := sum(TIME_IS_UP in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(f"{left_out} tests were left out, because {TIME_IS_UP}.")
 
 
 @pytest.fixture(autouse=True)

@@ -57,7 +57,7 @@ def make_devices():
 
 
 def slow(*values):
-    """A costly case, which CI runs last."""
+    """A costly case, which the runs on other versions leave out."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
