@@ -53,6 +53,7 @@ nav:
   - Reference:
       - api.md
       - performance.md
+      - security.md
       - changelog.md
   - For contributors:
       - design.md

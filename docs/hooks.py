@@ -15,6 +15,7 @@ DOCS = ROOT / "docs"
 PAGES = {
     "index.md": ROOT / "README.md",
     "changelog.md": ROOT / "CHANGELOG.md",
+    "security.md": ROOT / "SECURITY.md",
     "contributing.md": ROOT / "CONTRIBUTING.md",
 }
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#]+")
