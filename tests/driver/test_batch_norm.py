@@ -159,17 +159,17 @@ def deep(norms):
     return stack((64,), *(layer for block in blocks for layer in block), layers.Dense(3))
 
 
-def executable_of(model, rows=4096, **options):
+def estimate_of(model, rows=4096, **options):
     parallel = parallelize(model, **options)
     parallel.compile("sgd", "mse", jit_compile=True)
     batch = tf.TensorSpec((rows, 64)), tf.TensorSpec((rows, 3))
     work = parallel._steps.workload("train_step", batch)
-    return paper.estimate_if_possible(parallel._engine, work)._executable
+    return paper.estimate_if_possible(parallel._engine, work)
 
 
 @needs_gpus
 def test_each_layer_takes_one_hop_each_way_and_adds_no_copy_of_weights():
-    whole, by_slice = (executable_of(deep(24), sync_batch_norm=s).plan for s in (None, False))
+    whole, by_slice = (estimate_of(deep(24), sync_batch_norm=s).plan for s in (None, False))
     copies = [action for action in whole.actions if action.work is Primitive.COPY]
     urgent = [action for action in copies if action.is_urgent]
     assert len({action.hop for action in urgent}) == 2 * 24 and len(urgent) == 2 * 24 * 4 * 3
@@ -198,7 +198,7 @@ def test_no_gpu_waits_for_the_next_batch_between_two_exchanges(sync):
 @needs_gpus
 def test_equal_blocks_share_their_programs():
     def programs(norms):
-        kernels = executable_of(deep(norms)).kernels
+        kernels = estimate_of(deep(norms))._executable.kernels
         own = (kernel for work, kernel in kernels.items() if isinstance(work, Subgraph))
         return len({kernel.function() for kernel in own if kernel.compiled})
 
@@ -208,10 +208,10 @@ def test_equal_blocks_share_their_programs():
 @needs_gpus
 def test_no_float32_activation_is_kept_over_an_exchange():
     keras.config.set_dtype_policy("mixed_bfloat16")
-    executable = executable_of(deep(3))
-    for step, kernel in executable.kernels.items():
+    estimate = estimate_of(deep(3))
+    graph = estimate.program.trace.graph
+    for step, kernel in estimate._executable.kernels.items():
         if isinstance(step, Subgraph) and kernel.compiled:
-            graph = kernel.function.__wrapped__.args[0][0].graph
             tensors = [graph.get_tensor_by_name(value.name) for value in step.outputs]
             assert {t.dtype for t in tensors if t.shape.as_list() == [None, 64]} <= {tf.bfloat16}
 
