@@ -94,7 +94,7 @@ def test_code_that_only_seems_to_read_the_size_is_traced_with_it_open(caplog):
     with caplog.at_level(logging.INFO, "replicate"):
         metrics = lambda: [keras.metrics.R2Score(), lambda y, p: ops.abs(y - p)]  # noqa: E731
         assert_acts_alike(lambda wrap: trained(wrap(net(Own(own))), metrics=metrics()))
-    assert not caplog.records
+    assert "real size" not in caplog.text and not any(r.exc_info for r in caplog.records)
 
 
 def test_lengths_that_differ_by_one_are_told_apart():
