@@ -124,7 +124,7 @@ def _running(client: distributed.Client, places: Any, payload: Any) -> Iterator[
     finally:
         stop.set()
         alive = [tasks[worker] for worker in client.nthreads() if worker in tasks]
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(distributed.TimeoutError):
             distributed.wait(alive, _SECONDS_TO_STOP)
         client.cancel(list(tasks.values()))
 
@@ -140,13 +140,13 @@ def _wait(client: distributed.Client, tasks: dict[str, Any]) -> None:
         # Dask would wait for ever for a lost worker to come back.
         if lost := sorted(set(waiting) - set(client.nthreads())):
             raise ConnectionError(f"Lost the Dask workers {lost} while training. See their logs.")
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(distributed.TimeoutError):
             distributed.wait(list(waiting.values()), 1, "FIRST_COMPLETED")
 
 
 def _cause_among(tasks: list[Any]) -> BaseException | None:
     """Return the failed worker's error, which can arrive after those of the peers that lost it."""
-    with contextlib.suppress(TimeoutError):
+    with contextlib.suppress(distributed.TimeoutError):
         for task in distributed.as_completed(tasks, timeout=_SECONDS_TO_HEAR_THE_CAUSE):
             if task.status == "error" and not isinstance(task.exception(), PeerLostError):
                 return task.exception()
