@@ -17,6 +17,7 @@ from replicate.cluster import agreement, batches, settings, state
 from replicate.cluster.process_group import ClusterGroup
 from replicate.driver.engine import Engine
 from replicate.emit.process_group import ALONE
+from replicate.feeding import lookahead
 from replicate.model import ParallelModel
 from replicate.parameters.optimizer_state import optimizers_of
 from replicate.steps import loops, routing
@@ -152,6 +153,10 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
             taken = list(itertools.islice(agreed, count))
             if not taken:
                 raise StopIteration
+            # Before 3.16, Keras traces for the dataset's shapes, and weighs its logs by those.
+            if hasattr(data, "element_spec") and not self._sharded:
+                taken = lookahead.Taken(taken, count)
+                taken.element_spec = data.element_spec
             if unchecked:
                 self._compare(unchecked[0], batches.as_one_device_takes(taken[0]))
                 if kind == "train":  # its optimizers are built now
