@@ -4,6 +4,7 @@ import atexit
 import concurrent.futures
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import socket
@@ -11,11 +12,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import psutil
 
-from replicate.cluster import addresses, pmi
+from replicate.cluster import addresses, pmi, ports
 from replicate.cluster.liveness import Liveness
 
 if TYPE_CHECKING:
@@ -58,8 +60,19 @@ def start(
     world = library.COMM_WORLD
     world.Set_errhandler(library.ERRORS_RETURN)
     in_a_thread(lambda: _connect_all(world), wait)
-    _close_port(port)
+    ports.stop_listening(port)
+    everyones = in_a_thread(lambda: gather(world, [port, ports.connections()]), wait)
+    ports.hang_up_on(ports.strangers(everyones))
     return world
+
+
+def gather(world: "Intracomm", own: object) -> list[Any]:
+    """Return every worker's value. They travel as JSON, where mpi4py's own way would pickle."""
+    text, lengths = json.dumps(own).encode(), np.zeros(world.size, np.int64)
+    world.Allgather(np.array([len(text)], np.int64), lengths)
+    room = int(lengths.max())
+    world.Allgather(text.ljust(room), found := bytearray(room * world.size))
+    return [json.loads(found[i : i + room]) for i in range(0, len(found), room)]
 
 
 def start_among(liveness: Liveness, job: str) -> None:
@@ -142,14 +155,6 @@ def _connect_all(world: "Intracomm") -> None:
     receives = [world.Irecv(bytearray(), peer) for peer in range(world.size)]
     load().Request.Waitall(sends + receives)
     world.Barrier()
-
-
-def _close_port(port: int) -> None:
-    """Close MPI's port, which asks for no secret. The descriptor stays valid, for MPI to close."""
-    for own in psutil.Process().net_connections("tcp"):
-        if own.status == psutil.CONN_LISTEN and own.laddr.port == port:
-            with open(os.devnull, "rb") as nothing:
-                os.dup2(nothing.fileno(), own.fd, inheritable=False)
 
 
 def _shared_files() -> set[Path]:

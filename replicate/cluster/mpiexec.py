@@ -1,6 +1,5 @@
 """Find the cluster that the processes of one `mpiexec` make."""
 
-import json
 import os
 import socket
 import time
@@ -49,14 +48,8 @@ def cluster(timeout: float) -> Config:
             "`python`, or your site's with MPI4PY_LIBMPI set to its library."
         )
 
-    def gather() -> list[tuple[str, int, list[str]]]:
-        own, lengths = json.dumps([address, port, list(gpus)]).encode(), bytearray(2 * world.size)
-        world.Allgather(len(own).to_bytes(2, "big"), lengths)
-        room = max(int.from_bytes(lengths[i : i + 2], "big") for i in range(0, len(lengths), 2))
-        world.Allgather(own.ljust(room), found := bytearray(room * world.size))
-        return [json.loads(found[i : i + room]) for i in range(0, len(found), room)]
-
-    hosts, ports, seen = zip(*mpi.in_a_thread(gather, wait), strict=True)
+    everyones = mpi.in_a_thread(lambda: mpi.gather(world, [address, port, list(gpus)]), wait)
+    hosts, ports, seen = zip(*everyones, strict=True)
     places = tuple(map("{}:{}".format, hosts, ports))
     config = Config(places, tuple(f"rank {i} ({at})" for i, at in enumerate(places)), world.rank)
     shares = processes.shares([seen[i] for i in config.neighbours])
