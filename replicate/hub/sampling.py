@@ -39,13 +39,14 @@ def as_one_loop(
     """Run `by_slice(inputs, shortest, least_turns)`, a second time if some slice ended too soon."""
     sampler, mask = model.sampler, _prompt_mask(inputs)
     lengths = np.zeros(1) if mask is None else np.count_nonzero(mask, axis=-1)
-    # What is drawn for a prompt's own tokens is thrown away, but it moves the seed and the beams.
-    needs_shortest = counts[1:] and np.ptp(lengths) and not _is(sampler, "GreedySampler")
+    # KerasHub's own preprocessors cut off all that follows a stop token.
+    is_cut = model.preprocessor is not None and layer_traits.is_stock_code(type(model.preprocessor))
+    # Where a loop begins decides its seeds, its beams, and where so many turns end.
+    begins_freely = is_cut and _is(sampler, "GreedySampler")
+    needs_shortest = counts[1:] and np.ptp(lengths) and not begins_freely
     shortest = tf.constant(lengths.argmin(), tf.int32) if needs_shortest else None
     seeds = [tf.identity(seed) for seed in sampler.variables]
     outputs, turns, _ = by_slice(inputs, shortest, tf.constant(0))
-    # KerasHub's own preprocessors cut off all that follows a stop token.
-    is_cut = model.preprocessor is not None and layer_traits.is_stock_code(type(model.preprocessor))
     if not np.ptp(turns) or (is_cut and not _is(sampler, "BeamSampler")):
         return outputs
     for variable, seed in zip(sampler.variables, seeds, strict=True):
