@@ -16,13 +16,10 @@ def memory_limits() -> dict[str, int]:
     context.ensure_initialized()
     listed = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
     try:
-        return {
-            short_name(session.TF_DeviceListName(listed, i)): session.TF_DeviceListMemoryBytes(
-                listed, i
-            )
-            for i in range(session.TF_DeviceListCount(listed))
-            if session.TF_DeviceListType(listed, i) == "GPU"
-        }
+        name_of, bytes_of = session.TF_DeviceListName, session.TF_DeviceListMemoryBytes
+        every = range(session.TF_DeviceListCount(listed))
+        gpus = (i for i in every if session.TF_DeviceListType(listed, i) == "GPU")
+        return {short_name(name_of(listed, i)): bytes_of(listed, i) for i in gpus}
     finally:
         session.TF_DeleteDeviceList(listed)
 

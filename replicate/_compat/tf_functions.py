@@ -89,8 +89,9 @@ def function_of(
             definition.attr["_nospecialize"].b = True
         if not (inlined or compiled):
             _tell_grappler(definition, inputs, constants)
-        for node in definition.node_def if label else []:
-            node.experimental_debug_info.original_node_names[:] = [f"{label}/{node.name}"]
+        if label:
+            for node in definition.node_def:
+                node.experimental_debug_info.original_node_names[:] = [f"{label}/{node.name}"]
         context.context().remove_function(function.name)
         context.context().add_function_def(definition)
 
@@ -99,9 +100,8 @@ def function_of(
     def call(*arguments: tf.Tensor) -> Sequence[tf.Tensor]:
         if tf.executing_eagerly():
             return function.call_flat(*arguments)
-        results = (stand_in() if stand_in and not tf_graphs.is_compiling() else function).call_flat(
-            *arguments
-        )
+        called = stand_in() if stand_in and not tf_graphs.is_compiling() else function
+        results = called.call_flat(*arguments)
         if results:
             set_gradient(results[0].op, _expect_no_gradient)
         return results
@@ -260,12 +260,8 @@ def call_own_python(
 
 def op_types_in(graph: tf.Graph) -> set[str]:
     """Return the types of the graph's ops, and of those in every function that it may call."""
-    inner = (
-        node for function in graph._functions.values() for node in function.definition.node_def
-    )
-    outer = (
-        op.type
-        for op in graph.get_operations()
-        if op.type != "PyFuncStateless" or _OWN_PYTHON not in op.node_def.attr
-    )
-    return {*outer, *(node.op for node in inner if _OWN_PYTHON not in node.attr)}
+    inner = (node for own in graph._functions.values() for node in own.definition.node_def)
+    operations = graph.get_operations()
+    python = [op.node_def for op in operations if op.type == "PyFuncStateless"]
+    plain = {op.type for op in operations} - {"PyFuncStateless"}
+    return plain | {node.op for node in (*inner, *python) if _OWN_PYTHON not in node.attr}

@@ -23,11 +23,8 @@ def gradient_of(op: tf.Operation, seeds: Sequence[Any]) -> list[Any]:
         trainable |= output.dtype in (tf.resource, tf.variant)
         if seed is not None or not trainable or op.type.startswith(_TAKE_NONE):
             return seed
-        return (
-            default_gradient.zeros_like(output)
-            if default_gradient.supports_default_grad(output)
-            else None
-        )
+        has_zeros = default_gradient.supports_default_grad(output)
+        return default_gradient.zeros_like(output) if has_zeros else None
 
     try:
         function = get_gradient_function(op)

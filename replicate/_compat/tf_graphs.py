@@ -57,7 +57,9 @@ def set_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
 
 
 def redirect_readers(old: tf.Tensor, new: tf.Tensor) -> None:
-    for reader in old.consumers() if old is not new else []:
+    if old is new:
+        return
+    for reader in old.consumers():
         for position in [i for i, given in enumerate(reader.inputs) if given is old]:
             set_input(reader, position, new)
 

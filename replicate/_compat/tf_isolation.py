@@ -56,9 +56,8 @@ def _calling(function: AtomicFunction, kind: str, suffix: str) -> tuple[Any, Any
     for i, dtype in enumerate(call.attr["Tin"].list.type):
         call.input.append(signature.input_arg.add(name=f"input_{i}", type=dtype).name)
     for i, dtype in enumerate(call.attr["Tout"].list.type):
-        definition.ret[signature.output_arg.add(name=f"output_{i}", type=dtype).name] = (
-            f"call:output:{i}"
-        )
+        output = signature.output_arg.add(name=f"output_{i}", type=dtype)
+        definition.ret[output.name] = f"call:output:{i}"
     signature.control_output.append(call.name)
     definition.control_ret[call.name] = call.name
     return definition, call

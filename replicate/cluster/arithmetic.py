@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_variables, tf_graphs
+from replicate._compat import keras_variables
 from replicate.cluster.settings import Setting, shown
 from replicate.tracing import ops
 from replicate.tracing.descriptions import Describer
@@ -59,5 +59,5 @@ def _walk(
         else:
             checksum = zlib.crc32(repr(description).encode())
             yield Setting(where, f"{op.type} (checksum {checksum:x})")
-        for body in tf_graphs.called_graphs(op) if op.type in ops.CONTAINERS else []:
+        for body in ops.bodies(op):
             yield from _walk(body, [], {}, where)

@@ -11,7 +11,7 @@ from replicate.cluster.connection import Connection
 from replicate.cluster.process_group import ClusterGroup
 from replicate.driver.engine import Engine
 from replicate.feeding.local_rows import LocalRows
-from replicate.steps.keras_steps import is_stock_method
+from replicate.steps.methods import is_stock_method
 from replicate.tracing.tensors import leading_size, map_tensors, tensors_in
 
 _DIFFERENT = (

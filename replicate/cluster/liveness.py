@@ -20,9 +20,8 @@ class Liveness:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self.rendezvous = rendezvous
         self.failure: Exception | None = None
-        self.make_progress: Callable[[], object] = lambda: (
-            None
-        )  # MPI sends only while it is called.
+        # MPI sends only while it is called.
+        self.make_progress: Callable[[], object] = lambda: None
         self._pid = os.getpid()
         atexit.register(self.leave)
 

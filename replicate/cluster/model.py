@@ -150,13 +150,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
             else:
                 agreed = batches.same_batches(self._connection, kind, iter(data))
             count = len(data) if kind == "predict" else self.steps_per_execution
-            taken = list(itertools.islice(agreed, count))
-            if not taken:
-                raise StopIteration
-            # Before 3.16, Keras traces for the dataset's shapes, and weighs its logs by those.
-            if hasattr(data, "element_spec") and not self._sharded:
-                taken = lookahead.Taken(taken, count)
-                taken.element_spec = data.element_spec
+            taken = lookahead.Taken(agreed, count, source=data)
             if unchecked:
                 self._compare(unchecked[0], batches.as_one_device_takes(taken[0]))
                 if kind == "train":  # its optimizers are built now
@@ -166,7 +160,7 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
                 unchecked.clear()
             self._steps_taken += len(taken)
             with self._connection.errors_unwrapped():
-                return function(taken)
+                return function(list(taken) if kind == "predict" else taken)
 
         return step
 

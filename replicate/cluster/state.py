@@ -35,11 +35,8 @@ def note_learning_rates(connection: Connection, template: keras.Model) -> None:
     That is no surprise if the chief has loaded a checkpoint.
     """
     found = agreement.difference(connection, settings.of_learning_rates(template))
-    if (
-        found
-        and not connection.index
-        and not any(o.iterations.numpy() for o in optimizers_of(template))
-    ):
+    counts = (own.iterations.numpy() for own in optimizers_of(template))
+    if found and not connection.index and not any(counts):
         warn(f"The workers differ: {found}. All take the chief's.")
 
 

@@ -19,7 +19,7 @@ from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_in, optimizers_of
 from replicate.steps import routing, step_state
 from replicate.steps.dry_run import dry_run
-from replicate.steps.keras_steps import is_stock_method
+from replicate.steps.methods import is_stock_method
 from replicate.steps.step_state import Resource, SavedState
 from replicate.tracing import scratch_traces, trace
 from replicate.tracing.tensors import Nest
@@ -58,9 +58,8 @@ class _Verification:
         self._save_state()
 
     def report(self) -> report.Report:
-        if self._parallel._engine.target.normalizes_slices and layer_traits.trains_batch_norm(
-            self._template
-        ):
+        target = self._parallel._engine.target
+        if target.normalizes_slices and layer_traits.trains_batch_norm(self._template):
             self._remarks.append(
                 "Batch norm takes each slice by itself, which one device does not. To compare the "
                 "rest, pass `sync_batch_norm=True`."

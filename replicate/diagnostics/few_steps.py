@@ -13,7 +13,7 @@ from replicate.diagnostics.observations import CHANGES, Observation
 from replicate.diagnostics.sides import Side
 from replicate.feeding import lookahead
 from replicate.parameters import layer_traits
-from replicate.steps.keras_steps import is_stock_method
+from replicate.steps.methods import is_stock_method
 from replicate.tracing.tensors import Nest, leading_size, tensors_in
 
 _BATCHES = 4

@@ -175,9 +175,8 @@ def time_overlap(gpus: list[str]) -> bool:
 
     def row(target: str) -> list[str]:
         def seconds(to: str | None, products: int) -> float:
-            return seconds_of(functools.partial(_step(gpu, to, products), *given)) - _PAUSE * bool(
-                to
-            )
+            whole = seconds_of(functools.partial(_step(gpu, to, products), *given))
+            return whole - _PAUSE if to else whole
 
         copy = seconds(target, 0)
         products = min(max(round(copy / each), 1), 200)

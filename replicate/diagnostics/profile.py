@@ -77,11 +77,7 @@ def profile(
         if parallel._must_choose():
             parallel._choose(batch, spec)
             parallel.train_function = None  # It may have been traced under other settings.
-        gpus = [
-            device
-            for device in tf_devices.memory_limits()
-            if device in engine.target.layout.devices
-        ]
+        gpus = [gpu for gpu in tf_devices.memory_limits() if gpu in engine.target.layout.devices]
         trial = stack.enter_context(trials.Trial(parallel, batch, spec, engine.process_group))
         whole = trial.seconds(
             parallel._new_training_step(),
@@ -141,17 +137,15 @@ def _time_input(batches: Iterator[Nest]) -> tuple[Nest, float]:
 
 
 def _is_prefetched(dataset: tf.data.Dataset) -> bool:
-    return tf_datasets.is_prefetched(dataset) or any(
-        map(_is_prefetched, tf_datasets.inputs_of(dataset))
-    )
+    earlier = tf_datasets.inputs_of(dataset)
+    return tf_datasets.is_prefetched(dataset) or any(map(_is_prefetched, earlier))
 
 
 def _process_peak() -> int:
     import resource  # Windows lacks it, and must still be able to import this library.
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _on_one_gpu(parallel: ParallelModel, batch: Nest) -> float | str:
@@ -166,11 +160,8 @@ def _on_one_gpu(parallel: ParallelModel, batch: Nest) -> float | str:
     layers, rows = keras_graphs.layers_in(template), leading_size(tensors_in(batch)[0])
     graph = keras_graphs.functional_of(template)
     is_fixed = layer_traits.rnn_states(layers) or (graph and graph.inputs[0].shape[0])
-    own = (
-        rows
-        if is_fixed
-        else sum(engine.target.slices(rows).sizes[: engine.target.layout.micro_batches])
-    )
+    sizes = engine.target.slices(rows).sizes
+    own = rows if is_fixed else sum(sizes[: engine.target.layout.micro_batches])
     compiled = bool(parallel._steps.jit_compile) and device.startswith("GPU")
     compiled = compiled and all(map(xla_support.supports_xla, layers))
     step = tf.function(

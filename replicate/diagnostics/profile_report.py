@@ -96,9 +96,8 @@ def report(
         lines.append(f"Peak memory on {device}: {units.size(peak)}{room}")
     has_room = all(2 * peak < limits[device] for device, peak in peaks.items() if device in limits)
     waste = max(("input", "copies", "update"), key=parts.__getitem__)
-    target = (
-        waste if parts[waste] > _WORTH_MENDING * step and bottleneck == "compute" else bottleneck
-    )
+    is_worth_mending = bottleneck == "compute" and parts[waste] > _WORTH_MENDING * step
+    target = waste if is_worth_mending else bottleneck
     lines.append(f"Most likely to help: {_advice(target, timings, options, has_room, trained)}")
     return Profile(step, peaks, bottleneck, "\n".join(lines))
 

@@ -10,21 +10,17 @@ import tensorflow as tf
 
 from replicate._compat import keras_calls, keras_variables, tf_graphs, tf_tapes
 from replicate.driver import explain, plain_ops
-from replicate.driver.planner import Planner
-from replicate.driver.target import Target
+from replicate.driver.lowered import Lowered
 from replicate.emit.emitter import Executable, Values
 from replicate.emit.slices import Slices
 from replicate.feeding.prefetch import SOURCE, Prefetched
 from replicate.feeding.weight_cache import WeightCache
 from replicate.ir import symbolic
 from replicate.ir.actions import Slot, SlotKind
-from replicate.ir.graph import Step
 from replicate.ir.layout import Layout
 from replicate.lowering.autodiff import Derivative, add_up
-from replicate.lowering.concrete_shapes import ConcreteShapes
 from replicate.parameters import owners
 from replicate.tracing import ops, tf_random
-from replicate.tracing.inputs import Inputs
 from replicate.tracing.tensors import (
     Gradient,
     Nest,
@@ -34,32 +30,10 @@ from replicate.tracing.tensors import (
     tensors_in,
     unpack,
 )
-from replicate.tracing.trace import Trace
 from replicate.update.apply import OptimizerApply, tensors_of
 from replicate.update.traced_update import TracedUpdate
 from replicate.util import devices
 from replicate.util.notices import Notices, OnOneDevice
-
-
-class Lowered(NamedTuple):
-    """A call that is ready to be planned, with the batch that it was made on."""
-
-    planner: Planner
-    trace: Trace  # It is the program's own, or a later one that computes the same.
-    inputs: Inputs
-    slices: Slices
-    target: Target
-    why_recompute: str  # if lowering has turned that on
-    is_new: bool = False  # Its program was made for this call.
-
-    def shapes(self, steps: Sequence[Step], own: int) -> ConcreteShapes:
-        """Return the shapes in those steps, for a slice with so many rows."""
-        program = self.planner.program
-        pairs = zip(program.trace.stand_ins.placeholders, self.inputs.tensors, strict=True)
-        arguments = {placeholder.name: given.shape for placeholder, given in pairs}
-        for name, split in program.split_arguments.items():  # If it is sent ahead, no step cuts it.
-            arguments[split] = tf.TensorShape([own]).concatenate(arguments[name][1:])
-        return ConcreteShapes(program, steps, arguments, self.slices.rows, own)
 
 
 class Forward(NamedTuple):
@@ -129,11 +103,8 @@ class BatchRun:
         learning = {name: tensor for name, tensor in sources.items() if name not in self.frozen}
         watched = [name for name, tensor in learning.items() if tf_tapes.is_recorded([tensor])]
         with_slopes = list(filter(ops.is_differentiable, given))
-        later = (
-            self.planner.derivative(self.target, with_slopes, watched)
-            if watched and with_slopes
-            else None
-        )
+        goes_back = watched and with_slopes
+        later = self.planner.derivative(self.target, with_slopes, watched) if goes_back else None
         values = self._values()
         self.given = dict(values)
         keep = not tf.executing_eagerly() or tf_tapes.is_followed(list(learning.values()))
@@ -178,11 +149,8 @@ class BatchRun:
     def can_update(self, variables: Sequence[keras.Variable]) -> bool:
         """Tell whether the call leaves these alone, so that their update may join its plan."""
         captured = {id(outer) for outer, _ in self._trace.graph.captures}
-        return not any(
-            id(v) in self._trace.variables.updates
-            or id(keras_variables.storage(v).handle) in captured
-            for v in variables
-        )
+        is_read = any(id(keras_variables.storage(v).handle) in captured for v in variables)
+        return not is_read and self._trace.variables.updates.keys().isdisjoint(map(id, variables))
 
     def train(self, weights: list[keras.Variable], seed: tf.Tensor, update: OptimizerApply) -> None:
         """Run the forward pass, the backward pass and the update as one plan."""

@@ -7,8 +7,9 @@ import keras
 
 from replicate._compat import keras_calls, keras_graphs
 from replicate.driver import capacity, explain, preview
-from replicate.driver.batch_run import BatchRun, Lowered
+from replicate.driver.batch_run import BatchRun
 from replicate.driver.calls import Call, MustRunAsWritten, Request
+from replicate.driver.lowered import Lowered
 from replicate.driver.memo import Memo
 from replicate.driver.options import Options
 from replicate.driver.target import Retarget, Target, unchanged

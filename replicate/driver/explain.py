@@ -45,11 +45,8 @@ def _picking_rows(program: Program) -> Iterator[tf.Operation]:
         strategy = program.strategies.get(op.name)
         if strategy and op.type in ("GatherNd", "GatherV2") and op.outputs[0].dtype.is_floating:
             has_rows = any(map(symbolic.follows_batch, shapes.get(op.inputs[0].name) or ()))
-            if (
-                has_rows
-                and strategy.wants[0] == WHOLE
-                and strategy.site in (Site.HOST, Site.SLICES)
-            ):
+            is_gathered = has_rows and strategy.wants[0] == WHOLE
+            if is_gathered and strategy.site in (Site.HOST, Site.SLICES):
                 span = program.span_of(op.name)
                 if not span or not layer_traits.keeps_rows_apart(span.layer):
                     yield op

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from replicate._compat import keras_training, tf_graphs
 from replicate.driver import capacity, traffic
-from replicate.driver.batch_run import Lowered
 from replicate.driver.calls import Call, MustRunAsWritten, OtherDevices
+from replicate.driver.lowered import Lowered
 from replicate.driver.memo import Memo, ProgramKey
 from replicate.driver.planner import Planner
 from replicate.driver.target import Target

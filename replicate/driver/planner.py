@@ -91,7 +91,8 @@ class Planner:
         comes with the gradients' terms, which it reads.
         """
         traced, terms = update or (None, [])
-        key = target, _names([*wanted, *terms]), tuple(given), first, id(later), traced, next_batch
+        names = tuple(tensor.name for tensor in (*wanted, *terms))
+        key = target, names, tuple(given), first, id(later), traced, next_batch
         if key in self._executables:
             return self._executables[key]
         program, known = self.program, names_in(given)
@@ -178,7 +179,3 @@ class Planner:
 def _saves_inside(op: tf.Operation) -> bool:
     """Tell whether its gradient reads values from inside it. A compiled call's repeats them."""
     return op.type in ops.CONTAINERS and not tf_functions.is_compiled_call(op)
-
-
-def _names(tensors: Sequence[tf.Tensor]) -> tuple[str, ...]:
-    return tuple(tensor.name for tensor in tensors)

@@ -7,10 +7,11 @@ from typing import TypeVar
 import tensorflow as tf
 
 from replicate.driver import traffic
-from replicate.driver.batch_run import BatchRun, Lowered, StepRecord
+from replicate.driver.batch_run import BatchRun, StepRecord
 from replicate.driver.calls import Call, Request
 from replicate.driver.engine import Engine
 from replicate.driver.lower import lower
+from replicate.driver.lowered import Lowered
 from replicate.emit.emitter import Executable
 from replicate.ir.plans import Plan
 from replicate.lowering import compile_cache

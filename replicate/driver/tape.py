@@ -110,9 +110,8 @@ class Pass:
             return [None] * len(names)
         run = self.run
         with tf.device(run.target.layout.host):
-            derivative = run.planner.derivative(
-                run.target, [output for output, _ in pending], names
-            )
+            outputs = [output for output, _ in pending]
+            derivative = run.planner.derivative(run.target, outputs, names)
             seeds = [tf.convert_to_tensor(seed) for _, seed in pending]
             for seed, (output, _) in zip(seeds, pending, strict=True):
                 seed.set_shape(output.shape)  # forward mode fails on `ensure_shape` in a graph

@@ -137,9 +137,8 @@ class Executable:
         def members(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
             values = dict(zip(given, tensors, strict=True))
             for member in action.members:
-                made = self.perform(
-                    member, list(map(values.get, member.reads)), Slices(1, 1), process_group
-                )
+                own = list(map(values.get, member.reads))
+                made = self.perform(member, own, Slices(1, 1), process_group)
                 values.update(zip(member.writes, made, strict=True))
             return [values[slot] for slot in results] or [tf.constant(0.0)]
 
@@ -153,9 +152,8 @@ class Executable:
     def _scope(self, action: Action) -> str:
         """Name the action's ops, as a profiler shows them."""
         layers = action.work.layers if isinstance(action.work, Subgraph) else ""
-        return "/".join(
-            filter(None, [self._label(action), re.sub(r"[^\w.-]", "_", layers, flags=re.A)])
-        )
+        scope = re.sub(r"[^\w.-]", "_", layers, flags=re.A)
+        return "/".join(filter(None, [self._label(action), scope]))
 
     def _label(self, action: Action) -> str:
         if action.part is None:

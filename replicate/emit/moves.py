@@ -48,9 +48,8 @@ def exchange(
     if transfer.way is Way.SUM:
         return list(map(_overflowed, process_group.total(tensors), transfer.outputs))
     if transfer.way is Way.BROADCAST:
-        return process_group.total(
-            list(map(tf.zeros_like, tensors)) if process_group.index else tensors
-        )
+        own = list(map(tf.zeros_like, tensors)) if process_group.index else tensors
+        return process_group.total(own)
     parts = zip(*process_group.gather(tensors), strict=True)
     return [tf.concat(own, axis) for own, axis in zip(parts, _axes(transfer), strict=True)]
 

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from replicate._compat import keras_graphs
-from replicate.driver.batch_run import Lowered
+from replicate.driver.lowered import Lowered
 from replicate.emit.emitter import Computation
 from replicate.estimates import lifetimes
 from replicate.estimates.footprint import ACTIVATIONS, OPTIMIZER, WEIGHTS, Footprint

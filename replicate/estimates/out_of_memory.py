@@ -46,9 +46,8 @@ def explained(
         return
     waiting.begin("a device ran out of memory; looking for settings that fit")
     with tf.init_scope():
-        lines = list(
-            _lines(engine, retarget(engine.target), work() or paper.declared(engine), cause)
-        )
+        step = work() or paper.declared(engine)
+        lines = list(_lines(engine, retarget(engine.target), step, cause))
     if words := errors.words_of_cudnn(cause):
         lines.append(f'TensorFlow said "{words}". If no setting helps, check cuDNN\'s version.')
     short = OutOfMemory(None, None, "\n".join(lines))

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from replicate._compat import keras_calls, keras_graphs, tf_devices, tf_graphs
 from replicate.driver import calls
-from replicate.driver.batch_run import Lowered
 from replicate.driver.calls import Call, Captures, Request, Writes
 from replicate.driver.engine import Engine, with_weights_placed
 from replicate.driver.lower import lower
+from replicate.driver.lowered import Lowered
 from replicate.driver.target import DEFAULT_ROWS, Target
 from replicate.estimates import layer_calls
 from replicate.estimates.estimate import Estimate
@@ -72,9 +72,8 @@ def specs_of(data: Nest) -> Nest:
 
     def spec(leaf: Nest) -> Nest:
         if isinstance(leaf, np.ndarray):
-            return tf.TensorSpec(
-                leaf.shape, keras.config.floatx() if leaf.dtype == float else leaf.dtype
-            )
+            dtype = keras.config.floatx() if leaf.dtype == float else leaf.dtype
+            return tf.TensorSpec(leaf.shape, dtype)
         own = tf.type_spec_from_value(leaf) if tf.is_tensor(leaf) else leaf
         return None if isinstance(own, tf.TypeSpec) and not isinstance(own, _SPECS) else own
 
@@ -98,9 +97,8 @@ def estimate(
     Python code that has side effects is traced for it only with `may_add_effects`.
     """
     template, trains = engine.template, work.name == "train_step"
-    paper = with_weights_placed(
-        template, dataclasses.replace(target or engine.target, on_paper=True)
-    )
+    paper = dataclasses.replace(target or engine.target, on_paper=True)
+    paper = with_weights_placed(template, paper)
     trained = template.trainable_weights if trains else []
     request = Request(
         Mode(work.jit_compile, differentiated=trains),

@@ -120,10 +120,8 @@ def _goes_on(subgraph: Subgraph, later: list[Step]) -> bool:
     """Tell whether the next section of the same stage follows, with nothing to wait for."""
     for position, step in enumerate(later):
         if isinstance(step, Subgraph) and step.group.site is Site.SLICES:
-            return (
-                step.group.stage == subgraph.group.stage
-                and step.group.section >= subgraph.group.section
-            )
+            is_same_stage = step.group.stage == subgraph.group.stage
+            return is_same_stage and step.group.section >= subgraph.group.section
         if isinstance(step, Transfer) and not step.way.scatters:
             if _holds_up_slices(step, later[position + 1 :]):
                 return False
@@ -149,10 +147,8 @@ def _span(program: Program, names: list[str]) -> str:
     spans = [span for span in map(program.span_of, names) if span]
     outermost = {}
     for span in spans:
-        while (
-            span.parent and span.parent.parent and not keras_graphs.functional_of(span.parent.layer)
-        ):
-            span = span.parent
+        while (up := span.parent) and up.parent and not keras_graphs.functional_of(up.layer):
+            span = up
         if not keras_graphs.functional_of(span.layer):
             outermost[span] = span.path
     inner = [span for span in outermost if span.parent] or outermost

@@ -42,3 +42,13 @@ class LocalRows(NamedTuple):
 
     def _shape(self, own: tf.Tensor) -> tf.TensorShape:
         return self.ruler.shape[:1] + own.shape[1:]
+
+
+def spec_of_joined(batch: Nest, shards_spec: Nest) -> Nest:
+    """Return the spec of the batches that are joined from shards, if those leave the rows open."""
+    specs = [spec for spec in tf.nest.flatten(shards_spec) if hasattr(spec, "shape")]
+    if not specs or not all(spec.shape.rank and spec.shape[0] is None for spec in specs):
+        return None
+    if isinstance(batch, tuple) and isinstance(batch[0], LocalRows):
+        return LocalRows(shards_spec[0], tf.TensorSpec([None, 0])), *shards_spec[1:]
+    return shards_spec

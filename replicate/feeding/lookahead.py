@@ -112,9 +112,10 @@ class Watched:
 class Taken(list[Nest]):
     """The batches of one step, taken out of Keras's iterator ahead of it."""
 
-    def __init__(self, data: Iterable[Nest], count: int) -> None:
+    def __init__(self, data: Iterable[Nest], count: int, source: object = None) -> None:
+        """`source` is that iterator, if `data` is made from it."""
         super().__init__(itertools.islice(data, count))
-        self.element_spec = getattr(data, "element_spec", None)
+        self.element_spec = getattr(data if source is None else source, "element_spec", None)
         if not self:
             raise StopIteration
 

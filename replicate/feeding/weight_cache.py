@@ -107,7 +107,9 @@ class _CachedCopies:
         self._read, self.send = _functions(nameless, layout, policy)
 
     def release(self) -> None:
-        for store in self.stores if self._seen[0] else []:
+        if not self._seen[0]:
+            return
+        for store in self.stores:
             with tf.device(store.device):
                 store.assign(tf.zeros([0], store.dtype))
         self._seen = [], []

@@ -103,16 +103,12 @@ class Generator:
         shortest: tf.Tensor | None,
         least_turns: tf.Tensor,
     ) -> Outcome:
-        engine = self._engine
+        engine, target = self._engine, self._engine.target
         with tf.device(engine.host):
             slices = sampling.parts(inputs, counts, shortest, least_turns)
         needed = _bytes_in_a_loop(self._template)
-        fits = (
-            needed <= capacity.FULL * engine.target.capacity.total and not engine.target.recompute
-        )
-        run = (
-            self._as_one_call if fits and engine.target.layout.stages == 1 else self._token_by_token
-        )
+        fits = needed <= capacity.FULL * target.capacity.total and not target.recompute
+        run = self._as_one_call if fits and target.layout.stages == 1 else self._token_by_token
         try:
             results = run(slices, stops, replicas)
         except trace.Untraceable as failure:  # Keras would trace it too, and show this error.

@@ -267,9 +267,8 @@ class Backward:
             tensor = pending.pop()
             move = self._program.partitioner.moves.get(tensor.op.name)
             if tensor.name not in seen:
-                if tensor is self._program.trace.first_row or (
-                    move and move[0].way is not Way.SPLIT
-                ):
+                is_merged = move and move[0].way is not Way.SPLIT
+                if is_merged or tensor is self._program.trace.first_row:
                     return True
                 seen.add(tensor.name)
                 pending += [move[1]] if move else tensor.op.inputs

@@ -63,8 +63,9 @@ class Compiler:
         """
         subgraphs = [step for step in (*steps, *later) if isinstance(step, Subgraph)]
         sizes: dict[Site, int] = collections.Counter()
-        for subgraph in subgraphs if self._program.has_sections else []:
-            sizes[subgraph.group.site] += len(subgraph.nodes)
+        if self._program.has_sections:
+            for subgraph in subgraphs:
+                sizes[subgraph.group.site] += len(subgraph.nodes)
         return {
             subgraph: Kernel(
                 self._program.trace.graph,
@@ -95,8 +96,7 @@ class Compiler:
         apart &= not (self._program.has_sections and self._device.startswith("GPU"))
         if self._jit_compile == "auto" and apart:
             return "its two passes run apart, which leaves XLA nothing to gain"
-        if self._jit_compile and any(
-            t.dtype in (tf.variant, tf.resource, tf.string) for t in tensors
-        ):
+        opaque = (t.dtype in (tf.variant, tf.resource, tf.string) for t in tensors)
+        if self._jit_compile and any(opaque):
             return "text, a list or a variable goes in or out"
         return next(filter(None, map(self.obstacle, family)), "")

@@ -50,11 +50,8 @@ def stage_ends(
 def around_weights(ends: list[int], stages: Mapping[Hashable, int], trace: Trace) -> list[int]:
     """Move the ends, where need be, so that each weight is first used in the stage that has it."""
     uses = [(at, stages[key]) for key, at in trace.first_uses().items() if key in stages]
-    starts = [
-        0,
-        *(span.start for span in trace.recorder.spans),
-        *trace.recorder.blocks.starts.values(),
-    ]
+    recorder = trace.recorder
+    starts = [0, *(span.start for span in recorder.spans), *recorder.blocks.starts.values()]
     moved = []
     for stage, end in enumerate(ends):
         low = max((at for at, own in uses if own <= stage), default=-1)
@@ -125,11 +122,8 @@ def _weight_bytes(trace: Trace, starts: list[int]) -> np.ndarray:
 def _innermost_layers(trace: Trace) -> list[Span]:
     """Return the calls that make no other call, less the look-ups, which run on the host."""
     parents = {span.parent for span in trace.recorder.spans}
-    return [
-        span
-        for span in trace.recorder.spans
-        if span.parent and span not in parents and not any(map(_is_lookup, span.and_enclosing()))
-    ]
+    leaves = (span for span in trace.recorder.spans if span.parent and span not in parents)
+    return [span for span in leaves if not any(map(_is_lookup, span.and_enclosing()))]
 
 
 def _is_lookup(span: Span) -> bool:
@@ -168,11 +162,8 @@ def check_no_stage_is_empty(stages: int | Sequence[str], trace: Trace) -> None:
             )
         return
     counts = itertools.accumulate(span in layers for span in spans)
-    done = {
-        outer: count
-        for span, count in zip(spans, counts, strict=True)
-        for outer in span.and_enclosing()
-    }
+    pairs = zip(spans, counts, strict=True)
+    done = {outer: count for span, count in pairs for outer in span.and_enclosing()}
     ends = sorted((done[_only_call(name, trace)], name) for name in stages)
     for (previous, _), (end, name) in itertools.pairwise([(0, ""), *ends]):
         if end in (previous, len(layers)):

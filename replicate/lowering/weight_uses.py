@@ -105,8 +105,9 @@ class Uses:
             size = weight.shape.num_elements() * weight.dtype.size
             sizes[start] = sizes.get(start, 0) + size * (not self._is_in(name, traffic.fixed))
         starts, times = list(sizes), [0.0] * len(sizes)
-        for name, own in seconds().items() if traffic.by_time else []:
-            times[bisect.bisect_right(starts, self.trace.positions.get(name, 0)) - 1] += own
+        if traffic.by_time:
+            for name, own in seconds().items():
+                times[bisect.bisect_right(starts, self.trace.positions.get(name, 0)) - 1] += own
         most = traffic.sections
         if traffic.rows:
             forward = sum(seconds(traffic.rows).values())
@@ -158,19 +159,13 @@ class Uses:
         alone: dict[str, set[str]] = {name: {name} for name in self._weights}
         found = {}
         for node in self.nodes:
-            if (
-                node.move
-                or node.name in self.sites
-                or not self._on_devices.isdisjoint(node.outputs)
-            ):
+            is_placed = node.move or node.name in self.sites
+            if is_placed or not self._on_devices.isdisjoint(node.outputs):
                 continue
             weights = set().union(*(alone.get(value.name, {"", "?"}) for value in node.inputs))
             op = self.trace.graph.get_operation_by_name(node.name)
-            if (
-                len(weights) == 1
-                and op.type in ("L2Loss", "Mean", "Sum")
-                and not op.outputs[0].shape.rank
-            ):
+            is_total = op.type in ("L2Loss", "Mean", "Sum") and not op.outputs[0].shape.rank
+            if is_total and len(weights) == 1:
                 (found[node.name],) = weights
             elif len(weights) < 2:
                 alone.update(dict.fromkeys((value.name for value in node.outputs), weights))

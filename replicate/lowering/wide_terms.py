@@ -35,7 +35,9 @@ class WideTerms:
     def enter(self, subgraph: Subgraph) -> None:
         """Prepare to go back through the subgraph."""
         self._by_slice = {value.name for value in subgraph.inputs if value.sliced}
-        for node in subgraph.nodes if subgraph.group.site is Site.SLICES else []:
+        if subgraph.group.site is not Site.SLICES:
+            return
+        for node in subgraph.nodes:
             if any(value.name in self._by_slice for value in node.inputs):
                 self._by_slice.update(value.name for value in node.outputs)
 

@@ -78,17 +78,13 @@ def _suits_a_cpu(operations: Sequence[tf.Operation]) -> bool:
     """
 
     def width(tensor: tf.Tensor) -> int:
-        return (
-            (tensor.shape[1:].num_elements() or 0)
-            if tensor.shape[:1].rank and tensor.shape[0] is None
-            else 0
-        )
+        has_rows = tensor.shape[:1].rank and tensor.shape[0] is None
+        return (tensor.shape[1:].num_elements() or 0) if has_rows else 0
 
     inputs = {t.name: t for op in operations for t in op.inputs if t.op.type == "Placeholder"}
     weights = sum(tensor.shape.num_elements() or 0 for tensor in inputs.values())
     products = sum(width(op.outputs[0]) for op in operations if ops.is_heavy(op))
     softmax = max((width(op.inputs[0]) for op in operations if "Softmax" in op.type), default=0)
     # TensorFlow's own softmax is the quicker, which decides where that is most of the work.
-    return weights >= _MIN_WEIGHTS_ON_CPU and (
-        2 * softmax <= products or any(op.type in ops.LOOPS for op in operations)
-    )
+    has_loop = any(op.type in ops.LOOPS for op in operations)
+    return weights >= _MIN_WEIGHTS_ON_CPU and (2 * softmax <= products or has_loop)

@@ -232,13 +232,15 @@ class ParallelTrainer(TemplateProxy):
         with contextlib.ExitStack() as stack:
             is_verbose = call.get("verbose") != 0 and keras.config.is_interactive_logging_enabled()
             stack.enter_context(waiting.in_loop(is_verbose))
-            stack.enter_context(self._steps.compiling())  # A later batch may have a new shape.
+            stack.enter_context(
+                self._steps.runner.compiling()
+            )  # A later batch may have a new shape.
             if borrowed_batches.is_owed(call.get("x")):
                 call.set("x", borrowed_batches.given_back(call.get("x")))
             if name == "fit":
                 stack.enter_context(resumable(self, self._engine, call, self._training_graph))
             steps = call.get("steps_per_epoch" if name == "fit" else "steps")
-            peeks = None if self._steps.obstacle_to_prefetch() else self
+            peeks = None if self._steps.runner.obstacle_to_prefetch() else self
             stack.enter_context(lookahead.in_loop(lookahead.Loop(peeks, steps, has_epochs=True)))
             stack.enter_context(loops.explaining_datasets(self.template, call))
             results = loops.run_on(self._engine.host, method, name, call)
@@ -247,7 +249,7 @@ class ParallelTrainer(TemplateProxy):
         return results
 
     def _training_graph(self) -> tf.Graph | None:
-        return self._steps.graphs.get("train_step")
+        return self._steps.runner.graphs.get("train_step")
 
     @property
     def distribute_strategy(self) -> Any:

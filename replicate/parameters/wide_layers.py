@@ -93,9 +93,5 @@ def _axes(
     axis = max(free, key=weights["kernel"].shape.__getitem__)
     output_axis = output.index(kernel[axis]) - len(output)
     adapter = {"lora_kernel_b": -1} if axis == -1 else {"lora_kernel_a": axis}
-    return {
-        "kernel": axis,
-        "bias": output_axis,
-        "kernel_scale": output_axis,
-        **adapter,
-    }, output_axis
+    axes = {"kernel": axis, "bias": output_axis, "kernel_scale": output_axis}
+    return axes | adapter, output_axis

@@ -31,9 +31,8 @@ def flat_parameters(
     by_owner = _have_few_owners(parameters, owners, len(devices))
     for i, parameter in enumerate(parameters):
         # One weight of an odd size would make copies, and not views, of all that follow it.
-        is_odd = parameter.fixed and bool(
-            parameter.elements * item_size(parameter.wire) % _ALIGNMENT
-        )
+        spare_bytes = parameter.elements * item_size(parameter.wire) % _ALIGNMENT
+        is_odd = parameter.fixed and bool(spare_bytes)
         owner = by_owner and owners[parameter.weight]
         # A cached block is alone, so that plans with other sections find the same copy of it.
         alone = parameter.fixed and parameter.block

@@ -37,9 +37,9 @@ def bytes_on_links(plan: Plan, size: Callable[[Slot], int]) -> collections.Count
     """Count the bytes that are copied, by the device that sends and the one that receives."""
     links: collections.Counter[tuple[str, str]] = collections.Counter()
     size = sized(plan, size)
-    for action in plan.actions:
-        for slot in action.reads if action.work is Primitive.COPY else []:
-            links[slot.device, action.device] += size(slot)
+    for copy in (action for action in plan.actions if action.work is Primitive.COPY):
+        for slot in copy.reads:
+            links[slot.device, copy.device] += size(slot)
     return links
 
 

@@ -225,8 +225,9 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
                 after += urgent.values()  # or it would take the link that those need
                 yielding.add(action.stream)
             copy[action.stream] = sent[source] = action
-            for end in action.ends if policy.packs and unawaited.isdisjoint(action.writes) else []:
-                in_use[end][action.stream] = action
+            if policy.packs and unawaited.isdisjoint(action.writes):
+                for end in action.ends:
+                    in_use[end][action.stream] = action
         elif device in timetable.subgraphs:
             after, kernel[device] = [kernel.get(device)], action
             if each.subgraph:
@@ -239,9 +240,8 @@ def _chain(in_order: list[Round], timetable: _Timetable, policy: Policy) -> None
                 urgent.pop(device, None)
         elif each not in timetable.followers:  # or the first pack would wait behind the last
             # The next batch must not hold up the weights, nor packed weights pile up.
-            holds_back = policy.reshard_after_forward or not timetable.plan.ahead.keys().isdisjoint(
-                action.reads
-            )
+            reads_ahead = not timetable.plan.ahead.keys().isdisjoint(action.reads)
+            holds_back = policy.reshard_after_forward or reads_ahead
             after = [kernel.get(device), sent.get(device) if holds_back else None]
             kernel[device] = action
         action.after = tuple(dict.fromkeys(filter(None, after)))

@@ -56,8 +56,9 @@ def first_sections(nodes: Sequence[Node]) -> dict[str, int]:
             sections = [node.group.section] if node.group.site is not Site.HOST else []
         else:
             sections = [found[v.name] for v in node.outputs if v.name in found and not node.move]
-        for value in node.inputs if sections else []:
-            found[value.name] = min(*sections, found.get(value.name, sections[0]))
+        if sections:
+            for value in node.inputs:
+                found[value.name] = min(*sections, found.get(value.name, sections[0]))
     return found
 
 

@@ -37,8 +37,8 @@ def check_saved_as_asked(asked: str, place: str) -> None:
         )
 
 
-def refusal_of_backup(path: str) -> str:
-    """Return why this process may not use the backup, or claim it."""
+def claim_backup(path: str) -> str:
+    """Claim the backup, or return why this process may not use it."""
     if not _role or not gfile.exists(path):
         return ""
     # Every task leaves its name, so a backup that has none is from an earlier run.

@@ -28,8 +28,8 @@ _BESIDE_ADAPTERS = "replicate_trained"  # Users' files of adapters have this gro
 
 def install(template: keras.Model, host: str) -> None:
     """Replace those methods of the template, and of models in it, that users have not written."""
-    for model in layer_traits.own_layers(template):
-        for name, replacement in _REPLACEMENTS.items() if isinstance(model, keras.Model) else []:
+    for model in (own for own in layer_traits.own_layers(template) if isinstance(own, keras.Model)):
+        for name, replacement in _REPLACEMENTS.items():
             usual = getattr(type(model), name, None)
             is_free = name not in vars(model) or getattr(vars(model)[name], "func", 0) is _replaced
             if is_free and usual and usual.__module__.startswith(("keras.", "keras_hub.")):

@@ -89,9 +89,8 @@ def read(
     fits &= len(shapes) == len(op.outputs) and all(map(_can_leave, op.outputs, outputs))
     draws = {key: own for inner, graph in inners for key, own in _divided_draws(inner, graph)}
     # To divide them it is rebuilt, and one function's ops may serve several calls.
-    if draws and (
-        op.type in ops.CALLS or not replay.can_rebuild(op, propagator.hints.differentiated)
-    ):
+    differentiated = propagator.hints.differentiated
+    if draws and (op.type in ops.CALLS or not replay.can_rebuild(op, differentiated)):
         fits = False
     if set(wants) == {WHOLE} and not ops.has_effect(op) and fits:
         return OpStrategy(None, wants, [ShardingSpec(REPLICATE, shape) for shape in shapes]), shapes
@@ -137,9 +136,8 @@ def _joined(
         if a.blank or b.blank:
             joined.append(b if a.blank else a)
             continue
-        entries = (
-            a.entries if np.array_equal(np.asarray(a.entries), np.asarray(b.entries)) else None
-        )
+        agree = np.array_equal(np.asarray(a.entries), np.asarray(b.entries))
+        entries = a.entries if agree else None
         spec = dataclasses.replace(a, shape=_common_shape(tensor, a, b), entries=entries)
         if a.placement in _ALIKE and b.placement in _ALIKE:
             spec = spec.placed(max(a.placement, b.placement, key=_ALIKE.index))

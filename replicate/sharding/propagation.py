@@ -105,9 +105,8 @@ class Propagator:
         if role is Role.ON_SLICES:
             self._slice_statistics = strategy.site is Site.SLICES
         if op.type == "Cast" and specs[0].placement in (LOCAL_SIZES, DUPLICATE):
-            if specs[0].entries is not None and not all(
-                map(self.can_compute, specs[0].entries.flat)
-            ):
+            known = specs[0].entries
+            if known is not None and not all(map(self.can_compute, known.flat)):
                 self._counts.add(op.outputs[0].name)
         return strategy
 
@@ -283,9 +282,8 @@ class Propagator:
                 op.type == "EagerPyFunc" and not self.linear
             ):
                 return False
-            if not all(
-                want.is_met_by(spec) for want, spec in zip(strategy.wants, specs, strict=True)
-            ):
+            pairs = zip(strategy.wants, specs, strict=True)
+            if not all(want.is_met_by(spec) for want, spec in pairs):
                 return False
             if ops.advances_a_stream(op.type):  # Each slice would draw from a stream of its own.
                 return False

@@ -4,63 +4,33 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_graphs, keras_training, keras_variables, tf_functions
-from replicate.driver import calls, precompile, recipe
-from replicate.driver.batch_run import BatchRun, StepRecord
-from replicate.driver.calls import Captures, Request, Writes
+from replicate._compat import keras_graphs, keras_variables
+from replicate.driver import calls, recipe
+from replicate.driver.batch_run import BatchRun
+from replicate.driver.calls import Captures, Request
 from replicate.driver.engine import Engine
 from replicate.driver.tape import recorded_outputs
-from replicate.driver.target import Target
 from replicate.emit.emitter import keep_running
 from replicate.estimates import paper
 from replicate.feeding.local_rows import LocalRows
-from replicate.feeding.prefetch import Prefetcher
-from replicate.feeding.weight_cache import CacheUser
-from replicate.ir.layout import is_gpu
-from replicate.lowering import compile_cache, cuda
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import optimizers_of, place_training_state
 from replicate.plan.omissions import Omit
 from replicate.steps import methods, routing
+from replicate.steps.driving import Runner
+from replicate.steps.methods import is_stock_method
 from replicate.tracing import scoring, trace
 from replicate.tracing.body import Mode
 from replicate.tracing.tensors import Nest, tensors_in
-from replicate.update.apply import OptimizerApply, is_ours
+from replicate.update.apply import OptimizerApply
 from replicate.update.traced_update import TracedUpdate
-from replicate.util import waiting
 from replicate.util.changes import Scope, current, overridden
 from replicate.util.notices import logger, warn
 from replicate.util.shortcuts import Shortcut
-
-
-def is_stock_method(model: keras.Model, name: str) -> bool:
-    return name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name)
-
-
-WORDS = {"train_step": "training", "test_step": "evaluation", "predict_step": "prediction"}
-
-
-@dataclasses.dataclass
-class Drive:
-    """How Python runs a step by itself, as Keras's loops do."""
-
-    name: str
-    user: CacheUser
-    # If its batch is the short one at the end of an epoch, that has at most so many rows.
-    short_rows: int | None = None
-    omit: Omit = Omit.NOTHING
-    # This is called with the step's graph, just before each run of it.
-    before_run: Callable[[tf.Graph], None] = lambda graph: None
-    specs: Nest = None  # of the batch that was traced last
-
-    def retarget(self, target: Target) -> Target:
-        return dataclasses.replace(target, uncompiled=bool(self.short_rows), omit=self.omit)
 
 
 class Steps:
@@ -69,37 +39,15 @@ class Steps:
     def __init__(self, engine: Engine, jit_compile: bool | str) -> None:
         self._engine, self._template = engine, engine.template
         self.jit_compile = jit_compile
+        self.runner = Runner(engine, jit_compile)
         self._captures: dict[str, Captures] = collections.defaultdict(dict)
         self._updates: dict[int, OptimizerApply] = {}
-        self._driven = threading.local()
         self._trained_on: Nest = None  # These are the specs of a full batch.
-        self.prefetchers: dict[str, Prefetcher] = {}
-        self.graphs: dict[str, tf.Graph] = {}  # of each kind of step, the one that ran last
 
     def forget(self, name: str) -> None:
         self._captures.pop(name, None)
-        target = self._engine.target
-        self.prefetchers[name] = Prefetcher(target.layout.devices, target.slices)
+        self.runner.forget(name)
         self._updates.clear()
-
-    @contextlib.contextmanager
-    def driving(self, drive: Drive) -> Iterator[None]:
-        """Note that Python runs that step by itself, so that the devices may cache its weights."""
-        self._driven.drive = drive
-        try:
-            with self._engine.weight_cache.running(drive.user), contextlib.ExitStack() as stack:
-                self._driven.stack = stack
-                yield
-        finally:
-            self._driven.drive = None
-
-    @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        """Enter this around whatever may have XLA compile a step's programs."""
-        is_direct = self.jit_compile and self._engine.target.policy.uses(Shortcut.DIRECT_LAUNCH)
-        with cuda.launching_directly() if is_direct else contextlib.nullcontext():
-            yield
-        compile_cache.save()
 
     def workload(self, name: str, data: Nest) -> paper.Workload:
         """Describe a step on such a batch, for a plan on paper whose trace the step can reuse."""
@@ -119,22 +67,6 @@ class Steps:
     def last_training(self) -> paper.Workload | None:
         return self._trained_on and self.workload("train_step", self._trained_on)
 
-    def takes_one_batch(self) -> bool:
-        """Tell whether Keras calls a graph for each batch, from Python."""
-        return not self._template.run_eagerly and all(map(self._is_outermost, WORDS))
-
-    def obstacle_to_prefetch(self) -> str:
-        layout = self._engine.target.layout
-        if not self._engine.target.policy.uses(Shortcut.PREFETCH):
-            return Shortcut.PREFETCH.why_off
-        if layout.stages > 1 or layout.micro_batches > 1 or not all(map(is_gpu, layout.devices)):
-            return "that needs one slice on each GPU"
-        return "" if self.takes_one_batch() else "Keras does not run one graph for each batch"
-
-    def _drive(self, name: str) -> Drive | None:
-        drive = getattr(self._driven, "drive", None)
-        return drive if drive and drive.name == name else None
-
     def is_keras_alone(self, name: str) -> bool:
         """Tell whether the step runs no code of the user's, which could count its traces."""
         template = self._template
@@ -142,26 +74,19 @@ class Steps:
         is_stock = all(keras_graphs.is_stock(type(own)) for own in optimizers_of(template))
         return is_stock and not has_own and is_stock_method(template, name)
 
-    def _is_outermost(self, name: str) -> bool:
-        """Tell whether Keras calls the step's graph once a batch, and from no loop or branch."""
-        return self._template.steps_per_execution == 1 and self.has_stock_maker(name)
-
-    def has_stock_maker(self, name: str) -> bool:
-        return is_stock_method(self._template, f"make_{name.removesuffix('_step')}_function")
-
     def run(self, name: str, data: Nest) -> Nest:
         """Run the step that `name` names: "train_step", "test_step" or "predict_step"."""
         template = self._template
         place_training_state(template, self._engine.host)
         data, request = self._request(name, data)
-        drive = None if tf.executing_eagerly() else self._drive(name)
+        drive = None if tf.executing_eagerly() else self.runner.drive_of(name)
         omit = drive.omit if drive else Omit.NOTHING
         with contextlib.ExitStack() as stack:
             optimizers = optimizers_of(template) if name == "train_step" else []
             for optimizer in optimizers:
                 stack.enter_context(self._updating(optimizer, omit))
             reuses = self._engine.target.policy.uses(Shortcut.PLAN_CACHE)
-            if reuses and self._drive(name) and self.is_keras_alone(name):
+            if reuses and self.runner.drive_of(name) and self.is_keras_alone(name):
                 self._trace_only_once(optimizers, stack)
             with routing.of_template(self._engine, request):
                 obstacle = self._run_with_loss(name, data, request, omit)
@@ -187,37 +112,6 @@ class Steps:
         return results
 
     @tf.autograph.experimental.do_not_convert
-    def _begin_graph(self, drive: Drive, data: Nest) -> StepRecord:
-        """Set up the trace of a step that Python drives."""
-        name, graph = drive.name, tf.compat.v1.get_default_graph()
-        waiting.begin(f"tracing the {WORDS[name]} step")
-        drive.specs = paper.specs_of(data)
-        if name == "train_step" and not drive.short_rows:
-            self.note_training_batch(drive.specs)
-        short = "this is the short batch at the end of an epoch" * bool(drive.short_rows)
-        record = StepRecord(obstacle_to_prefetch=short or self.obstacle_to_prefetch())
-        if self._is_outermost(name):
-            record.outermost, record.prefetched = graph, self.prefetchers[name].inputs(data)
-        runs, graphs = record.runs, self.graphs
-        with tf.init_scope(), tf.device("CPU:0"):
-            nothing = tf.constant(0)
-
-        def before_run() -> tf.Tensor:
-            graphs[name] = graph
-            drive.before_run(graph)
-            waiting_runs, runs[:] = runs[:], []
-            if waiting_runs:
-                count = len(self._engine.target.layout.devices)
-                waiting.begin(f"compiling the {WORDS[name]} step for {count} devices")
-                self._driven.stack.enter_context(self.compiling())
-                if self._engine.target.policy.uses(Shortcut.PRECOMPILE):
-                    precompile.compile_ahead(waiting_runs, count, compile_cache.is_shared())
-            return nothing
-
-        tf_functions.fed_at_each_call(before_run, tf.TensorSpec((), tf.int32))
-        return record
-
-    @tf.autograph.experimental.do_not_convert
     def _trace_only_once(
         self, optimizers: list[keras.Optimizer], stack: contextlib.ExitStack
     ) -> None:
@@ -229,8 +123,8 @@ class Steps:
         is_built = all(layer.built for layer in keras_graphs.layers_in(template))
         if is_built and all(isinstance(update, OptimizerApply) for update in updates):
             stack.enter_context(keras_variables.created_at_once())
-            for optimizer in optimizers if template.trainable_weights else []:
-                if not optimizer.built:
+            for optimizer in optimizers:
+                if not optimizer.built and template.trainable_weights:
                     self._updates[id(optimizer)].build(template.trainable_weights)
 
     @tf.autograph.experimental.do_not_convert
@@ -240,9 +134,11 @@ class Steps:
         if not tf.executing_eagerly():
             # A step of the user's own may change the model between two calls.
             captures = self._captures[name] if is_stock_method(template, name) else None
-            request = Request(self._mode(name), writes=self._writes(name), captures=captures)
-            if drive := self._drive(name):
-                record = self._begin_graph(drive, data)
+            request = Request(self._mode(name), writes=self.runner.writes(name), captures=captures)
+            if drive := self.runner.drive_of(name):
+                record = self.runner.begin_graph(drive, data)
+                if name == "train_step" and not drive.short_rows:
+                    self.note_training_batch(drive.specs)
                 opened = (t for t in tensors_in(data) if t.shape[:1].as_list() == [None])
                 request = dataclasses.replace(
                     request,
@@ -266,20 +162,11 @@ class Steps:
             own_rows_only=self._engine.process_group.sharded and name != "predict_step",
         )
 
-    def _writes(self, name: str) -> Writes | None:
-        """Return None if a graph of the user's own may call the step's."""
-        if not (drive := self._drive(name)) or not self.has_stock_maker(name):
-            return None
-        trains, assigned = name == "train_step", frozenset(drive.user.assigned)
-        if trains:
-            trained = map(keras_training.variables_trained_by, optimizers_of(self._template))
-            assigned |= {id(variable) for own in trained for variable in own}
-        return Writes(trains, assigned, tf.compat.v1.get_default_graph())
-
     def _updating(self, optimizer: keras.Optimizer, omit: Omit) -> Scope:
         if Omit.UPDATE in omit and not is_stock_method(self._template, "train_step"):
             return overridden(optimizer, apply=_only_compute)
-        if "apply" in vars(optimizer) and not is_ours(current(optimizer, "apply")):
+        is_ours = isinstance(current(optimizer, "apply"), OptimizerApply)
+        if "apply" in vars(optimizer) and not is_ours:
             return contextlib.nullcontext()
         if id(optimizer) not in self._updates:
             engine = self._engine

@@ -104,10 +104,9 @@ def explaining_datasets(template: keras.Model, call: Arguments) -> Iterator[None
     try:
         yield
     except tf.errors.OpError as error:
-        pending = (
-            [call.get("x"), call.get("validation_data")] if "Iterator" in error.message else []
-        )
-        captured: set[int] = set()
+        if "Iterator" not in error.message:
+            raise
+        pending, captured = [call.get("x"), call.get("validation_data")], set[int]()
         while pending:
             if isinstance(dataset := pending.pop(), tf.data.Dataset):
                 pending += tf_datasets.inputs_of(dataset)
@@ -172,9 +171,8 @@ def _runs_own_code(data: object) -> bool:
 
 
 def _is_own_code(callback: keras.callbacks.Callback) -> bool:
-    return isinstance(callback, keras.callbacks.LambdaCallback) or not keras_graphs.is_stock(
-        type(callback)
-    )
+    is_stock = keras_graphs.is_stock(type(callback))
+    return not is_stock or isinstance(callback, keras.callbacks.LambdaCallback)
 
 
 def _apart(is_placed: bool, _: object, hook: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -19,15 +19,16 @@ from replicate.tracing.body import Mode
 _OF_WEIGHTS = ("enable_", "export_", "load_", "save_")
 
 
+def is_stock_method(model: keras.Model, name: str) -> bool:
+    return name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name)
+
+
 def is_own(template: keras.Model, name: str) -> bool:
     """Tell whether it is a method that the template's author wrote, and not Keras."""
     found = inspect.getattr_static(type(template), name, None)
     found = getattr(found, "python_function", found)
-    return (
-        inspect.isfunction(found)
-        and not keras_graphs.is_stock(found)
-        and name not in vars(template)
-    )
+    is_written = inspect.isfunction(found) and not keras_graphs.is_stock(found)
+    return is_written and name not in vars(template)
 
 
 def bound(parallel: keras.Model, engine: Engine, name: str) -> Callable[..., Any]:
@@ -58,9 +59,8 @@ def bound(parallel: keras.Model, engine: Engine, name: str) -> Callable[..., Any
 def asks_for_xla(template: keras.Model, name: str) -> bool:
     """Tell whether the method is a `tf.function` with `jit_compile=True`."""
     found = inspect.getattr_static(template, name)
-    return isinstance(found, tf.types.experimental.PolymorphicFunction) and tf_functions.compiles(
-        found
-    )
+    is_function = isinstance(found, tf.types.experimental.PolymorphicFunction)
+    return is_function and tf_functions.compiles(found)
 
 
 def without_xla(template: keras.Model, name: str) -> Callable[..., Any]:

@@ -28,11 +28,8 @@ def rewritten(numbers: Numbers, is_scratch: Callable[[tf.Graph], bool] = lambda 
         # An enclosing scope may have rewritten it already.
         if op is None or op.type != tf.compat.as_str(kind) or not ops.is_draw(op):
             return None
-        if (
-            tf_graphs.is_within_own(graph)
-            or tf_graphs.is_compiling()
-            or tf_datasets.is_in_dataset()
-        ):
+        is_elsewhere = tf_graphs.is_compiling() or tf_datasets.is_in_dataset()
+        if is_elsewhere or tf_graphs.is_within_own(graph):
             return None
         if not tf_graphs.is_stateful(op):
             made = numbers is Numbers.XLA and numbers.allows_xla(op.type)

@@ -10,11 +10,12 @@ import tensorflow as tf
 from replicate._compat import keras_loops, tf_devices, tf_functions
 from replicate.driver.engine import Engine
 from replicate.estimates import paper
-from replicate.feeding import lookahead
+from replicate.feeding import local_rows, lookahead
 from replicate.feeding.weight_cache import CacheUser
 from replicate.plan.omissions import Omit
 from replicate.steps import loops, short_batches
-from replicate.steps.keras_steps import Drive, Steps
+from replicate.steps.driving import Drive
+from replicate.steps.keras_steps import Steps
 from replicate.tracing.tensors import Nest
 from replicate.util.shortcuts import Shortcut
 
@@ -40,16 +41,17 @@ class StepFunction:
         self.drive = Drive(name, CacheUser(), omit=omit)
         self._batches_in_a_step = engine.template.steps_per_execution
         self._placed = loops.step_on(host, function)
-        self._on_batch = loops.on_one_batch(host, function, self._batches_in_a_step > 1)
-        self._takes_one_batch = steps.takes_one_batch()
-        self._prefetches = not steps.obstacle_to_prefetch()
-        self._is_keras_graph = steps.has_stock_maker(name) and not engine.template.run_eagerly
+        self._by_spec = loops.on_one_batch(host, function, self._batches_in_a_step > 1)
+        self._runner = runner = steps.runner
+        self._takes_one_batch = runner.takes_one_batch()
+        self._prefetches = not runner.obstacle_to_prefetch()
+        self._is_keras_graph = runner.has_stock_maker(name) and not engine.template.run_eagerly
         self._short: dict[Hashable, Callable[[Nest], Nest] | None] = {}
 
     def __call__(self, data: Any) -> Any:
         peeks = self._batches_in_a_step == 1 and isinstance(data, lookahead.Batches)
         if not (self._takes_one_batch or peeks):
-            with self._steps.driving(self.drive):
+            with self._runner.driving(self.drive):
                 if self._is_keras_graph and isinstance(data, lookahead.Batches | lookahead.Taken):
                     taken = lookahead.Taken(data, self._batches_in_a_step)
                     return [self._on_batch(batch, taken.element_spec) for batch in taken][-1]
@@ -80,13 +82,18 @@ class StepFunction:
 
         return run
 
+    def _on_batch(self, batch: Nest, spec: Nest) -> Nest:
+        if self._engine.process_group.sharded:
+            spec = local_rows.spec_of_joined(batch, spec)
+        return self._by_spec(batch, spec)
+
     def _run(self, batch: Nest, spec: Nest) -> Nest:
         if short := self._for_short(batch):
             return short(batch)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._steps.driving(self.drive))
+            stack.enter_context(self._runner.driving(self.drive))
             if self._prefetches:
-                stack.enter_context(self._steps.prefetchers[self.drive.name].stepping(batch))
+                stack.enter_context(self._runner.prefetchers[self.drive.name].stepping(batch))
             return self._on_batch(batch, spec)
 
     def _for_short(self, batch: Nest) -> Callable[[Nest], Nest] | None:
@@ -111,32 +118,27 @@ class StepFunction:
 
     def _fits_uncompiled(self, batch: Nest) -> bool:
         limits = tf_devices.memory_limits()
-        gpus = (
-            limits.keys() & set(self._engine.target.layout.devices)
-            if self._steps.jit_compile
-            else ()
-        )
+        gpus = limits.keys() & set(self._engine.target.layout.devices)
+        if not gpus or not self._steps.jit_compile:
+            return True
         peaks = {gpu: tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in gpus}
         if self.drive.specs and all(_UNCOMPILED_MEMORY * peaks[gpu] < limits[gpu] for gpu in gpus):
             return True
         work = self._steps.workload(self.drive.name, batch)
         target = dataclasses.replace(self._engine.target, uncompiled=True)
-        found = paper.estimate_if_possible(self._engine, work, target) if gpus else None
+        found = paper.estimate_if_possible(self._engine, work, target)
         return not found or paper.fits(found)
 
     def _unoptimised(self, specs: Nest, rows: int | None) -> Callable[[Nest], Nest]:
         """Trace the step with the rows left open, as Keras does for a second size of batch."""
-        steps, drive = self._steps, Drive(self.drive.name, self.drive.user, short_rows=rows)
-        traced = tf.function(lambda data: steps.run(drive.name, data), autograph=False)
-        with (
-            steps.driving(drive),
-            tf_functions.without_grappler(),
-            tf.device(self._engine.host),
-        ):
-            placed = loops.step_on(self._engine.host, traced.get_concrete_function(specs))
+        drive = Drive(self.drive.name, self.drive.user, short_rows=rows)
+        host = self._engine.host
+        traced = tf.function(lambda data: self._steps.run(drive.name, data), autograph=False)
+        with self._runner.driving(drive), tf_functions.without_grappler(), tf.device(host):
+            placed = loops.step_on(host, traced.get_concrete_function(specs))
 
         def run(batch: Nest) -> Nest:
-            with steps.driving(drive), tf_functions.without_grappler():
+            with self._runner.driving(drive), tf_functions.without_grappler():
                 return placed(batch)
 
         return run

@@ -129,9 +129,8 @@ class Comparison:
         number = self._intern(key)
         shape = self._shapes.setdefault(number, _static(tensor))
         if tensor.dtype.is_integer and shape is not None and None not in shape and len(shape) < 2:
-            if (count := math.prod(filter(None, shape))) <= shape_folding.MOST_ENTRIES and all(
-                shape
-            ):
+            count = math.prod(filter(None, shape))
+            if count <= shape_folding.MOST_ENTRIES and all(shape):
                 names = [symbolic.named(f"{number}={i}") for i in range(count)]
                 return self._constant(
                     shape_folding.as_entries(names).reshape(tensor.shape.rank * [-1])

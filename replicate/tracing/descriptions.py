@@ -51,7 +51,7 @@ def structure(
         yield from ((t.dtype, t.shape, tf_graphs.handle_data(t)) for t in inputs)
         for op in operations:
             yield describer.describe(op), op.device, describer.turns_of(op.control_inputs)
-            for body in tf_graphs.called_graphs(op) if op.type in ops.CONTAINERS else []:
+            for body in ops.bodies(op):
                 yield structure(body.get_operations(), body.inputs, body.outputs)
         yield describer.turns_of(outputs), tuple(tensor.shape for tensor in outputs)
 

@@ -59,11 +59,8 @@ def _can_copy(op: tf.Operation) -> bool:
 
     Code that an op holds has the size built in. It keeps its inputs, and so runs once.
     """
-    return (
-        op.type not in ops.CONTAINERS | ops.PYTHON
-        and not ops.has_effect(op)
-        and not tf_gradients.has_users_gradient(op)
-    )
+    is_plain = op.type not in ops.CONTAINERS | ops.PYTHON and not ops.has_effect(op)
+    return is_plain and not tf_gradients.has_users_gradient(op)
 
 
 def _with_open_rows(shape: tf.Tensor, rows: int, size: tf.Tensor) -> tf.Tensor:

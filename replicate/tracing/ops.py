@@ -55,6 +55,11 @@ def within(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
             yield op
 
 
+def bodies(op: tf.Operation) -> list[tf.Graph]:
+    """Return the graphs of a loop, a conditional or a function call. Other ops have none."""
+    return tf_graphs.called_graphs(op) if op.type in CONTAINERS else []
+
+
 def is_heavy(op: tf.Operation) -> bool:
     return any(inner.type.startswith(PRODUCTS) for inner in within([op]))
 

@@ -49,20 +49,15 @@ def trace(call: TraceRequest) -> Trace:
             # Where Keras's own trace fails too, its error is the one to show.
             failure = real if isinstance(real, Untraceable) else failure
             first_failure = first_failure or failure
-            if (
-                not isinstance(failure.__cause__, AttributeError)
-                or all_direct
-                or call.body.code.effect
-            ):
+            may_want_a_variable = isinstance(failure.__cause__, AttributeError) and not all_direct
+            if not may_want_a_variable or call.body.code.effect:
                 raise first_failure from first_failure.__cause__
             all_direct = True  # code such as an inner tape wants a variable, and not its value
             as_on_one_device.cache_clear()
             continue
         needed = attempt.variables.needed_directly()
-        if (
-            more := (needed | seed_threading.needed_directly(attempt, call.mode.differentiated))
-            - direct
-        ):
+        needed |= seed_threading.needed_directly(attempt, call.mode.differentiated)
+        if more := needed - direct:
             if call.body.code.effect:
                 raise Untraceable("it uses a variable both inside and outside a function", None)
             direct |= more

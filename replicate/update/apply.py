@@ -175,10 +175,7 @@ class OptimizerApply:
                 self._apply(grads, variables)
 
         trace = tf.function(update, autograph=False).get_concrete_function(*tf.nest.flatten(specs))
-        pairs = [
-            *zip(variables, variables, strict=True),
-            *optimizer_state.slots_of(self._optimizer),
-        ]
+        pairs = [*((own, own) for own in variables), *optimizer_state.slots_of(self._optimizer)]
         by_handle = {
             id(keras_variables.storage(own).handle): bucket_of(of)
             for own, of in pairs
@@ -192,14 +189,8 @@ class OptimizerApply:
         sizes = {id(keras_variables.storage(own).handle): owners.bytes_of(own) for own, _ in pairs}
         held = {t.name: sizes[id(outer)] for outer, t in captures if id(outer) in sizes}
         jit_compile = self.worth_compiling(variables) and self._jit_compile
-        return TracedUpdate(
-            trace,
-            update_buckets.cut(trace.graph, given, late),
-            held,
-            self._host,
-            jit_compile,
-            self._cache,
-        )
+        parts = update_buckets.cut(trace.graph, given, late)
+        return TracedUpdate(trace, parts, held, self._host, jit_compile, self._cache)
 
     def worth_compiling(self, variables: list[keras.Variable]) -> bool:
         is_traced = not tf.executing_eagerly() and self._policy.uses(Shortcut.EARLY_UPDATE)
@@ -214,10 +205,6 @@ def is_worth_compiling(jit_compile: bool | str, variables: Sequence[keras.Variab
     return is_large and all(isinstance(variable, keras.Variable) for variable in variables)
 
 
-def is_ours(apply: Callable[..., None]) -> bool:
-    return isinstance(apply, OptimizerApply) or getattr(apply, "func", None) is _apply_on_owner
-
-
 def take_over_optimizers(weights: Sequence[keras.Variable], host: str) -> None:
     """Have the callers' optimizers of these weights work on the owners, and not on GPU:0."""
     ours = set(map(id, weights))
@@ -225,17 +212,8 @@ def take_over_optimizers(weights: Sequence[keras.Variable], host: str) -> None:
         trained = set(map(id, keras_training.variables_trained_by(optimizer)))
         if trained and trained <= ours and "apply" not in vars(optimizer):
             optimizer_state.place_optimizers(host, [optimizer])
-            own = functools.partial(_apply_on_owner, optimizer, host)
+            own = OptimizerApply(optimizer, host)
             changes.keep(optimizer, "apply", changes.setting("apply", own))
-
-
-def _apply_on_owner(
-    optimizer: keras.Optimizer,
-    host: str,
-    grads: Sequence[Gradient | None],
-    trainable_variables: Sequence[keras.Variable] | None = None,
-) -> None:
-    OptimizerApply(optimizer, host)(grads, trainable_variables)
 
 
 def tensors_of(terms: list[list[Gradient]]) -> list[tf.Tensor]:

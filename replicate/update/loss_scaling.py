@@ -104,6 +104,5 @@ def _can_run_both(op: tf.Operation, depth: int = 0) -> bool:
         a.shape.is_fully_defined() and a.shape == b.shape and a.dtype != tf.variant
         for a, b in zip(*(branch.outputs for branch in branches), strict=True)
     )
-    return has_plain_results and all(
-        is_harmless(inner) for branch in branches for inner in branch.get_operations()
-    )
+    inside = (inner for branch in branches for inner in branch.get_operations())
+    return has_plain_results and all(map(is_harmless, inside))

@@ -39,8 +39,9 @@ class TracedUpdate:
             compiled &= in_reach and is_safe
             # XLA would compile a part that works on some rows again for each number of them.
             compiled &= part.bucket.kind not in (BucketKind.ROWS_SET_ASIDE, BucketKind.TOUCHED_ROWS)
-            for op in operations if compiled else []:  # Equal parts then share one function.
-                tf_graphs.set_device(op, "")
+            if compiled:  # Equal parts then share one function.
+                for op in operations:
+                    tf_graphs.set_device(op, "")
             kernel = Kernel(
                 trace.graph, cache, part.subgraph, compiled, True, tf_graphs.is_stateful
             )
@@ -53,9 +54,8 @@ class TracedUpdate:
         for part, device, kernel in self._parts:
             with tf.device(device), tf_tapes.stop_recording():
                 results = kernel([values[value.name] for value in part.subgraph.inputs], "update")
-            values.update(
-                zip((value.name for value in part.subgraph.outputs), results, strict=True)
-            )
+            names = (value.name for value in part.subgraph.outputs)
+            values.update(zip(names, results, strict=True))
 
     def on_zeros(self) -> None:
         """Run the update by itself on gradients of zero, so that it can be timed."""

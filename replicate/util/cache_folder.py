@@ -23,7 +23,9 @@ def root() -> Path:
 def read(shelf: str) -> Iterator[tuple[str, bytes]]:
     """Yield the name and the contents of each sound entry on the shelf."""
     folder = root() / shelf
-    for path in _entries(folder, "*") if _is_private(folder) else []:
+    if not _is_private(folder):
+        return
+    for path in _entries(folder, "*"):
         try:
             contents = gzip.decompress(path.read_bytes())  # This checks its length and its CRC.
         except (OSError, EOFError, zlib.error) as error:
@@ -44,7 +46,9 @@ def write(shelf: str, entries: dict[str, bytes]) -> None:
     try:
         root().mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
-        for name, data in entries.items() if _is_private(folder) else []:
+        if not _is_private(folder):
+            return
+        for name, data in entries.items():
             # A draft that a killed process leaves is an unsound entry, and goes in its turn.
             with tempfile.NamedTemporaryFile(suffix=_SUFFIX, dir=folder, delete=False) as draft:
                 draft.write(gzip.compress(f"{name}\n".encode() + data, compresslevel=1))

@@ -120,6 +120,19 @@ def train_on(model, batches):
     return history, model.evaluate(data, verbose=0), model.get_weights()
 
 
+def two_outputs():
+    x = keras.Input((8,))
+    return keras.Model(x, [layers.Dense(3, name="up")(x), layers.Dense(3, name="down")(x)])
+
+
+def logs_of_each_output(model, batches, steps_per_execution):
+    """Before 3.16, Keras weighs these by the shapes that the step was traced for."""
+    data = batches_of(batches).map(lambda x, y: (x, (y, -y)))
+    data = data.apply(tf.data.experimental.assert_cardinality(len(batches)))
+    model.compile("sgd", ["mse", "mae"], steps_per_execution=steps_per_execution)
+    return model.fit(data, shuffle=False, verbose=0).history
+
+
 def four_epochs(model, *extra):
     options = {"batch_size": 8, "epochs": 4, "shuffle": False, "verbose": 0}
     history = compiled(model).fit(X, Y, callbacks=list(extra), **options)
@@ -173,6 +186,15 @@ class Job:
             yield name, lambda name=name: train_on(self.wrap(mlp), shard_rows(name)[self.index])
         yield "blanks", self.blank_rows
         yield "own_shard", lambda: self.wrap(mlp).predict(X[self.index :: 2], verbose=0)
+
+    def outputs_of_shards(self):
+        replicate.join_cluster(sharded=True)
+        for name, count in zip(SHARDS, (2, 1), strict=True):
+            yield name, functools.partial(self.log_each_output, name, count)
+
+    def log_each_output(self, name, steps_per_execution):
+        own = shard_rows(name)[self.index]
+        return logs_of_each_output(self.wrap(two_outputs), own, steps_per_execution)
 
     def on_gpus(self):
         yield "environment", lambda: (self.index, os.environ["CUDA_VISIBLE_DEVICES"], grows())

@@ -102,6 +102,13 @@ def test_shards_make_up_one_batch_and_lose_no_row(name, both):
     assert_everywhere(jobs.train_on(reference(mlp), batches), both(name))
 
 
+@pytest.mark.parametrize(("name", "count"), list(zip(jobs.SHARDS, (2, 1), strict=True)))
+def test_shards_log_each_outputs_loss_as_one_device_does(name, count, folder):
+    batches = [a + b for a, b in itertools.zip_longest(*jobs.shard_rows(name), fillvalue=[])]
+    want = jobs.logs_of_each_output(reference(jobs.two_outputs), batches, count)
+    assert_everywhere(want, [found[name] for found in results("outputs_of_shards", folder)])
+
+
 def test_no_worker_makes_room_for_the_inputs_of_the_others(both):
     assert both("blanks") == (([True, True], []),) * 2
 

@@ -222,7 +222,7 @@ def test_a_model_that_keras_would_not_compile_is_compiled_and_draws_as_keras_doe
     want, parallel = trained(seeded(build)(), "auto"), parallelize(seeded(build), 3)
     assert_close(want, trained(parallel, "auto"))
     parallel.train_on_batch(X[:10], Y[:10])
-    calls = parallel._steps.graphs["train_step"].get_operations()
+    calls = parallel._steps.runner.graphs["train_step"].get_operations()
     assert any("_XlaMustCompile" in op.node_def.attr and "replica" in op.name for op in calls)
 
 

@@ -38,10 +38,11 @@ class Backup:
 
     def make_ready(self) -> str:
         """Clear away what killed saves left. Return the error message if it cannot be used."""
-        if refusal := self._refusal():
+        if refusal := self._claim():
             return refusal
         folder = str(self.callback.backup_dir)
-        for name in tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []:
+        names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
+        for name in names:
             if name.startswith(checkpoints.DRAFTS):
                 tf.io.gfile.rmtree(tf.io.gfile.join(folder, name))
         latest = (self.weights, self._metadata)
@@ -57,13 +58,14 @@ class Backup:
             "the start. With `double_checkpoint=True` the backup before it is kept too."
         )
 
-    def _refusal(self) -> str:
-        refusals = map(file_claims.refusal_of_backup, (self.weights, self._metadata))
+    def _claim(self) -> str:
+        """Claim its files, or return why they are another process's."""
+        refusals = map(file_claims.claim_backup, (self.weights, self._metadata))
         return next(filter(None, refusals), "")
 
     def delete(self) -> None:
         """Delete the backup, as the callback would have done at the end of `fit`."""
-        with overridden(self.callback, delete_checkpoint=self._deletes and not self._refusal()):
+        with overridden(self.callback, delete_checkpoint=self._deletes and not self._claim()):
             keras.callbacks.BackupAndRestore.on_train_end(self.callback)
 
     def kept(self) -> Scope:

@@ -20,7 +20,7 @@ from replicate.saving.resume.progress import METRICS, UNLISTED, Arrays, Progress
 from replicate.saving.resume.replay import Replay, digest_of
 from replicate.steps import loops
 from replicate.steps.dry_run import dry_run
-from replicate.steps.keras_steps import is_stock_method
+from replicate.steps.methods import is_stock_method
 from replicate.tracing import user_code
 from replicate.tracing.tensors import Nest
 from replicate.util import termination
@@ -216,13 +216,14 @@ class _Fit:
     def stop_if_asked(self) -> None:
         if not self.process_group.stopping:
             return
-        for backup in self._backups if self.step_end or self._is_over else []:  # or nothing is new
-            keras_loops.back_up(backup.callback)
-            print(
-                f"\nStopped by SIGTERM. The backup is in {backup.callback.backup_dir}: run the "
-                "same command to go on.",
-                file=sys.stderr,
-            )
+        if self.step_end or self._is_over:  # or nothing is new
+            for backup in self._backups:
+                keras_loops.back_up(backup.callback)
+                print(
+                    f"\nStopped by SIGTERM. The backup is in {backup.callback.backup_dir}: run the "
+                    "same command to go on.",
+                    file=sys.stderr,
+                )
         # A scheduler may kill them all as soon as one has left.
         self.process_group.anywhere("the end of a call", True)
         raise termination.ending()
