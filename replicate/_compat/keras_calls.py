@@ -29,6 +29,11 @@ def is_rematerialized(operation: keras.Operation) -> bool:
     return getattr(operation, "_remat_mode", None) is not None
 
 
+def batch_size_unchecked(rnn: keras.layers.RNN) -> Scope:
+    """Keras 3.12 and 3.13 check a stateful RNN's batch size in Python, even if it is a tensor."""
+    return overridden(rnn, _expected_batch_size=None)
+
+
 def accept_any_arguments(layer: keras.Layer) -> None:
     layer._convert_input_args = False
     layer._allow_non_tensor_positional_args = True

@@ -117,9 +117,8 @@ class SpanRecorder:
         self, layer: keras.Operation, call: Callable[..., Nest], /, *args: Nest, **kwargs: Nest
     ) -> Nest:
         # Not in a loop, nor when a gradient runs the layer again.
-        if keras_calls.stateless_scope() is not self._variables or not tf_graphs.is_tracing(
-            self._graph
-        ):
+        is_in_scope = keras_calls.stateless_scope() is self._variables
+        if not is_in_scope or not tf_graphs.is_tracing(self._graph):
             return call(*args, **kwargs)
         span = Span(layer, self._open[-1] if self._open else None, self._graph.num_operations())
         span.arguments = args, kwargs
@@ -151,6 +150,9 @@ class SpanRecorder:
             outputs = self.blocks.call(layer, cut, functools.partial(call, *args, **kwargs))
         elif self._fixed.everything and _is_a_stock_loop(layer):
             return self._with_rows_open(call, args, kwargs)
+        elif layer_traits.is_stateful_rnn(layer) and given[0].shape[:1].as_list() == [None]:
+            with keras_calls.batch_size_unchecked(layer):  # Each run checks it.
+                outputs = call(*args, **kwargs)
         else:
             outputs = call(*args, **kwargs)
         if layer_traits.densifies_by_row(layer, args):

@@ -125,9 +125,8 @@ class Trace:
             stack.enter_context(holding(_recorder, self.recorder))
             self.stand_ins = call.inputs.stand_ins(fixed)
             self.specs = dict(self.stand_ins.specs)
-            self.rnn_states = (
-                [] if fixed or self._fixed.everything else layer_traits.rnn_states(layers)
-            )
+            is_open = not (fixed or self._fixed.everything)
+            self.rnn_states = layer_traits.rnn_states(layers) if is_open else []
             for state in self.rnn_states:
                 tensor = self.variables.declare(state, [None, *state.shape[1:]])
                 self.specs[tensor.name] = ShardingSpec(
@@ -255,7 +254,9 @@ def as_untraceable(error: Exception, layer: keras.Operation | None) -> Untraceab
     A fault of this library's own is not the model's, and is raised as it is.
     """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_ours = frame.f_globals.get("__name__", "").startswith("replicate.")
+    module = frame.f_globals.get("__name__", "")
+    # Keras hides its frames, so the errors of its own layers seem to come from the recorder.
+    is_ours = module.startswith("replicate.") and module != SpanRecorder.__module__
     if is_ours and type(error) is not ValueError:
         raise error
     failure = Untraceable(summary_of(error), layer)

@@ -112,6 +112,14 @@ def test_a_stateless_loss_is_traced_to_its_layer():
     assert keras_calls.claim_loss([first, second], scope.losses[0]) is second
 
 
+def test_a_stateful_rnn_can_be_called_with_its_batch_size_open():
+    rnn = layers.SimpleRNN(2, stateful=True)
+    rnn.build((3, 4, 1))
+    with keras_calls.batch_size_unchecked(rnn):
+        call = tf.function(rnn.call, autograph=False)
+        assert call.get_concrete_function(tf.TensorSpec((None, 4, 1))).output_shapes[1] == 2
+
+
 def test_batch_norm_takes_given_moments():
     layer, x = layers.BatchNormalization(epsilon=0.0), tf.constant([[1.0], [3.0]])
     with keras_calls.with_moments(layer, lambda *_: (tf.ones(1), tf.ones(1))):

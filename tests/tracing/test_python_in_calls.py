@@ -480,3 +480,13 @@ def test_a_product_between_layers_gives_a_notice_in_eager_code():
         return model.predict_on_batch(ROWS)
 
     assert_acts_alike(program, "The `predict_step` of 'scoring' has a MatMul op")
+
+
+def test_a_failure_in_keras_own_frames_is_the_models_and_not_the_librarys():
+    """Keras takes its frames out of a traceback, and NumPy's function has none."""
+
+    def program(wrap):
+        sine = layers.Lambda(np.sin, output_shape=(8,))
+        return wrap(keras.Sequential([keras.Input((8,)), sine, layers.Dense(2)]))(X)
+
+    assert_acts_alike(program, "The `call` of")
