@@ -7,6 +7,7 @@ engine, and the key-value cache is handed on as a tensor for each layer, on that
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,15 +39,12 @@ def generate_step(engine: Engine, request: Request, step: Callable[[], Nest]) ->
         name: functools.partial(_planned, engine, request, current(template, name), name)
         for name in names
     }
-    sampling = {
-        name: functools.partial(_compiled, template.sampler, current(template.sampler, name))
-        for name in (
-            ("compute_probabilities", "get_next_token") if request.mode.jit_compile else ()
-        )
-    }
+    sampler = template.sampler
+    compiled = ("compute_probabilities", "get_next_token") if request.mode.jit_compile else ()
+    sampling = {n: functools.partial(_compiled, sampler, current(sampler, n)) for n in compiled}
     with (
         overridden(template, **planned),
-        overridden(template.sampler, run_loop=_run_loop, **sampling),
+        overridden(sampler, run_loop=_run_loop, **sampling),
         routing.of_layers(engine, request),
         tf.device(None),
         graph.device(BesideInputs(engine.host)),
@@ -84,6 +82,9 @@ def _planned(
         return plain(*args, **kwargs)
     given = inspect.signature(plain).bind(*args, **kwargs)
     caches = [n for n in given.arguments if n.endswith("cache") and name.endswith("with_cache")]
+    # Before 0.32, KerasHub repeats a cross-attention cache itself, and so needs one tensor.
+    if "cross_attention_cache" in caches and _version_of_keras_hub() < (0, 32):
+        caches = []
     # A loop's variables must keep the form that they had before it.
     if not tf_graphs.is_control_flow(tf.compat.v1.get_default_graph()):
         given.arguments.update({n: _by_layer(given.arguments[n]) for n in caches})
@@ -101,15 +102,18 @@ def _planned(
         return recipe.run(engine, request, body, recorded_outputs)
 
 
+def _version_of_keras_hub() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["keras_hub"].__version__.split(".")[:2]))
+
+
 def _by_layer(values: Nest) -> Nest:
     """Replace each cache among the values by a list that has a tensor for each layer."""
 
     def parts(value: Nest) -> Nest:
         if isinstance(value, _LayerCaches):
             return value.parts
-        if not (
-            isinstance(value, tf.Tensor) and value.shape.rank == _CACHE_RANK and value.shape[1]
-        ):
+        is_cache = isinstance(value, tf.Tensor) and value.shape.rank == _CACHE_RANK
+        if not is_cache or not value.shape[1]:
             return value
         is_stack = value.op.type == "Pack" and value.op.get_attr("axis") == 1
         return list(value.op.inputs) if is_stack else tf.unstack(value, axis=1)

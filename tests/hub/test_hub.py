@@ -21,6 +21,7 @@ from tests.rig import (
 
 keras_hub = pytest.importorskip("keras_hub", reason="run by `make test-hub`")
 models = keras_hub.models
+VERSION = tuple(map(int, keras_hub.__version__.split(".")[:2]))
 
 from tests.hub_models import (  # noqa: E402
     BACKBONES,
@@ -80,6 +81,8 @@ def test_a_task_trains_as_on_one_device_and_its_preset_opens(name, tmp_path):
 
     plain, parallel = pair(build, 3, sync_batch_norm=True, strict=True)
     assert_close(results(plain), got := results(parallel), 5e-4)
+    if plain.preprocessor is None and VERSION < (0, 29):  # KerasHub itself cannot save it.
+        return
     parallel.save_to_preset(tmp_path)
     loaded = type(plain).from_preset(str(tmp_path))
     assert_close(got[-1], loaded.predict(x, verbose=0), 5e-4)
@@ -225,6 +228,8 @@ def test_a_seq2seq_models_caches_stay_on_their_stages():
     given = np.arange(32) < [[3], [4]]
     prompts = both_ends({"token_ids": ints(255, 32)[:2] * given, "padding_mask": given})
     assert_close(generated(plain, prompts, None), generated(parallel, prompts, None))
+    if VERSION < (0, 32):  # That keeps each as one tensor.
+        return
     copies, _ = fakegpu.watch(lambda: generated(parallel, prompts, None))
     cache = 2 * 4 * 2 * 32 * 32 * 4  # There are two of this size, and 29 tokens.
     assert sum(size for link, size in copies.items() if ">" in link) < 5 * cache, copies
@@ -296,6 +301,17 @@ def test_every_token_is_one_devices_even_past_the_mask(sampler, stages, jit_comp
         model.compile(sampler=SAMPLERS[sampler](), jit_compile=jit_compile)
         results.append([model.generate(prompts, stop_token_ids=stops) for _ in range(2)])
     assert_close(*results, 0)
+
+
+def test_a_slice_that_begins_sooner_and_stops_at_once_still_ends_with_the_others():
+    mask = np.arange(12) < [[6], [2]]
+    prompts = {"token_ids": (ints(20, 12, rows=2) + 1) * mask, "padding_mask": mask}
+    plain, parallel = pair(llama, 2)
+    for model in plain, parallel:
+        model.compile(sampler="greedy", jit_compile=False)
+    slow_one, quick_one = plain.generate(prompts, stop_token_ids=None)["token_ids"]
+    stops = [next(token for token in quick_one[2:7] if token and token not in slow_one[6:9])]
+    assert_close(*(model.generate(prompts, stop_token_ids=stops) for model in (plain, parallel)), 0)
 
 
 def test_a_sampler_of_your_own_sees_the_whole_batch():
