@@ -35,11 +35,12 @@ def connections() -> list[Ends]:
 
 def strangers(everyones: Sequence[tuple[int, list[Ends]]]) -> set[Ends]:
     """Given each worker's port and connections, return those to a port that no worker has made."""
-    known = {Ends(*ends) for _, own in everyones for ends in own}
+    known = {Ends(*ends): port for port, own in everyones for ends in own}
     unmatched = {ends for ends in known if ends.from_afar() not in known}
-    if {ends.far_port for ends in unmatched} & {port for port, _ in everyones}:
-        return set()  # A NAT changes the addresses, so a worker would look like a stranger.
-    return unmatched & {Ends(*ends) for port, own in everyones for ends in own if ends[1] == port}
+    incoming = {ends for ends in unmatched if ends.port == known[ends]}
+    # Through a NAT a worker's own connection is unmatched too, and would pass for a stranger's.
+    is_translated = {ends.far_port for ends in unmatched - incoming} & {n for n, _ in everyones}
+    return set() if is_translated else incoming
 
 
 def hang_up_on(unwanted: Collection[Ends]) -> None:

@@ -12,7 +12,7 @@ from replicate.cluster import addresses, config, ports, processes
 from replicate.cluster.ports import Ends
 from tests.rig import ROOT
 
-OUT, STRANGER = Ends("10.0.0.2", 40000, "10.0.0.1", 2222), Ends("10.0.0.1", 2222, "10.0.0.9", 7)
+OUT, STRANGER = Ends("10.0.0.2", 40000, "10.0.0.1", 2222), Ends("10.0.0.1", 2222, "10.0.0.9", 2222)
 
 
 def test_a_stranger_is_whoever_came_to_a_port_and_is_no_worker():
