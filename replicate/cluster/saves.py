@@ -49,7 +49,7 @@ class Saves:
         try:
             yield
         except BaseException as error:
-            failure = f"{type(error).__name__}: {summary_of(error)}"
+            failure = summary_of(error)
             raise
         finally:
             with self._rendezvous.reporting() as report:
