@@ -136,8 +136,8 @@ def _joined(
         if a.blank or b.blank:
             joined.append(b if a.blank else a)
             continue
-        agree = np.array_equal(np.asarray(a.entries), np.asarray(b.entries))
-        entries = a.entries if agree else None
+        are_equal = np.array_equal(np.asarray(a.entries), np.asarray(b.entries))
+        entries = a.entries if are_equal else None
         spec = dataclasses.replace(a, shape=_common_shape(tensor, a, b), entries=entries)
         if a.placement in _ALIKE and b.placement in _ALIKE:
             spec = spec.placed(max(a.placement, b.placement, key=_ALIKE.index))
