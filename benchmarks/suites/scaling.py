@@ -19,8 +19,8 @@ from replicate.ir.graph import Subgraph, Way
 from replicate.ir.layout import Layout
 
 GPUS, ROWS, ARITHMETIC = 8, 64, 0.1
-# A worker sums on one thread. In the suite `cluster`, that sends 4 MB in about 5.9 ms of CPU time.
-OVER_TCP = 4e6 / 5.9e-3
+# A worker sums on one thread. In the suite `cluster`, that sends 4 MB in about 3.7 ms of CPU time.
+OVER_TCP = 4e6 / 3.7e-3
 NETWORK = Network(workers=64, rate=OVER_TCP, latency=100e-6, message=10e-6)
 NETWORKS = {
     "10 Gbit/s or more, at the measured rate": NETWORK,
