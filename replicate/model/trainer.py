@@ -232,9 +232,8 @@ class ParallelTrainer(TemplateProxy):
         with contextlib.ExitStack() as stack:
             is_verbose = call.get("verbose") != 0 and keras.config.is_interactive_logging_enabled()
             stack.enter_context(waiting.in_loop(is_verbose))
-            stack.enter_context(
-                self._steps.runner.compiling()
-            )  # A later batch may have a new shape.
+            # A later batch may have a new shape.
+            stack.enter_context(self._steps.runner.compiling())
             if borrowed_batches.is_owed(call.get("x")):
                 call.set("x", borrowed_batches.given_back(call.get("x")))
             if name == "fit":
