@@ -14,9 +14,9 @@ from tests import fakegpu
 
 SUITES = (
     "cuda race overlap memory steps examples traffic growth stages cluster scaling language_model "
-    "streaming compatibility"
+    "streaming compatibility unequal estimates"
 ).split()
-ALWAYS_EMULATED = "cluster language_model memory overlap scaling".split()
+ALWAYS_EMULATED = "cluster language_model memory overlap scaling unequal".split()
 
 
 def main() -> None:
@@ -40,7 +40,7 @@ def main() -> None:
         stem = given.output / name
         bench = Bench(kind, devices, counts, given.models, given.rounds, stem, given.beside)
         is_emulated = name in ALWAYS_EMULATED or (name == "race" and kind != "real")
-        used = "null" if name == "cuda" else "emulated" if is_emulated else kind
+        used = "null" if name in ("cuda", "estimates") else "emulated" if is_emulated else kind
         bench.say(f"## {name}, on {fakegpu.KINDS[used]}")
         importlib.import_module(f"benchmarks.suites.{name}").run(bench)
 

@@ -88,6 +88,26 @@ def bert() -> keras.Model:
     return classifier((128,), *body, lambda x: x[:, 0], layers.Dense(768, "tanh"), dtype="int32")
 
 
+def u_net() -> keras.Model:
+    """The U-Net of Ronneberger et al., with padded convolutions, on images of 256 by 256."""
+
+    def block(x: Any, filters: int) -> Any:
+        for _ in range(2):
+            x = layers.Conv2D(filters, 3, padding="same", activation="relu")(x)
+        return x
+
+    x = inputs = keras.Input((256, 256, 3))
+    skipped = []
+    for filters in 64, 128, 256, 512:
+        skipped.append(block(x, filters))
+        x = layers.MaxPool2D()(skipped[-1])
+    x = block(x, 1024)
+    for skip in reversed(skipped):
+        x = layers.Conv2DTranspose(skip.shape[-1], 2, strides=2)(x)
+        x = block(layers.Concatenate()([skip, x]), skip.shape[-1])
+    return keras.Model(inputs, layers.Conv2D(3, 1, activation="softmax")(x))
+
+
 FIVE = {
     "MLP": Workload(mlp, 256),
     "CNN": Workload(cnn, 256),

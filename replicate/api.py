@@ -1,17 +1,19 @@
 """Turn a model, or a function that makes one, into a parallel model."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from replicate._compat import keras_training
-from replicate.driver.options import Options
+from replicate.driver.options import Options, check_share_count
 from replicate.estimates import out_of_memory
 from replicate.ir.layout import Layout
-from replicate.model import ParallelModel, wrap
+from replicate.model import ParallelModel, process_group, wrap
 from replicate.parameters import deferred
 from replicate.util import devices as device_lookup
 from replicate.util import limits
@@ -27,7 +29,8 @@ def to_multi_gpu(
     batch_size: int | None = None,
     sync_batch_norm: bool | None = None,
     stages: int | Sequence[str] | None = None,
-    micro_batches: int | None = None,
+    micro_batches: int | str | None = None,
+    shares: Iterable[float] | str | None = None,
     recompute: bool = False,
     strict: bool = False,
 ) -> ParallelModel:
@@ -40,16 +43,20 @@ def to_multi_gpu(
         devices: TensorFlow device names, in place of `gpus`.
         weights_device: Where the one copy of the weights and optimizer lives: a device, or
             "spread" to share them out over the GPUs. With "auto", the first training step times
-            the settings that fit, `recompute` included, and keeps the quickest.
+            the settings that fit, and keeps the quickest. It then also chooses `recompute`, and
+            `micro_batches` and `shares` unless you give them.
         batch_size: The whole batch; passed to the function if it has such a parameter.
         sync_batch_norm: Whether batch norm takes its statistics from the whole batch, as on one
-            device. By default it does, unless there are several `micro_batches`. With False each
+            device. By default it does, unless `micro_batches` is a count above 1. With False each
             replica normalises its own slice, which is quicker, and gives another result.
         stages: Spread each replica over several devices: their count, or the names of the
             layers to cut after.
-        micro_batches: Run each replica's slice in this many parts, one at a time.
+        micro_batches: Run each replica's slice in this many parts, one at a time. "auto" takes the
+            fewest that fit, with `recompute` if need be, and never changes the result.
+        shares: Each replica's share of the batch, such as [3, 1], for GPUs that differ. "auto"
+            measures them. By default the shares are equal.
         recompute: Have a GPU hold only the weights and activations in use, and fetch and
-            compute them again for the backward pass.
+            compute them again for the backward pass. Long sequences are then taken in chunks.
         strict: Raise an error in place of any notice of work that is not spread, or not exact.
 
     Returns:
@@ -64,9 +71,9 @@ def to_multi_gpu(
     """
     device_lookup.check_backend()
     check_no_strategy()
-    for name, count in (("batch_size", batch_size), ("micro_batches", micro_batches)):
-        if count is not None:
-            limits.check_count(name, count)
+    if batch_size is not None:
+        limits.check_count("batch_size", batch_size)
+    parts, proportions = _micro_batches_from(micro_batches), _shares_from(shares)
     limits.check_options(sync_batch_norm=sync_batch_norm, recompute=recompute, strict=strict)
     cuts = _stages_from(stages)
     replicas = device_lookup.into_replicas(
@@ -75,11 +82,24 @@ def to_multi_gpu(
     mode = weights_device if isinstance(weights_device, str) else ""
     spread, auto = mode == "spread", mode == "auto"
     host = device_lookup.find("CPU:0" if spread or auto else weights_device, '"spread" or "auto"')
-    layout = Layout(host, replicas, int(micro_batches or 1))
+    layout = Layout(host, replicas, parts or 1)
+    if process_group().count == 1:  # A cluster's workers have yet to count their replicas.
+        check_share_count(proportions, len(replicas))
     with out_of_memory.while_building(layout.host), tf.device(layout.host):
         template = _template_from(model, batch_size)
-    rows = batch_size and int(batch_size)
-    options = Options(layout, sync_batch_norm, cuts, recompute, rows, strict, spread, auto)
+    options = Options(
+        layout,
+        sync_batch_norm=sync_batch_norm,
+        stages=cuts,
+        recompute=recompute,
+        batch_size=batch_size and int(batch_size),
+        strict=strict,
+        spread=spread,
+        auto=auto,
+        shares=proportions,
+        auto_micro_batches=parts is None and (auto or micro_batches is not None),
+        auto_shares=proportions is None and (auto or shares is not None),
+    )
     return wrap(template, options)
 
 
@@ -111,6 +131,36 @@ def load_model(
         return keras.saving.load_model(path, custom_objects, compile, safe_mode)
 
     return to_multi_gpu(load, gpus, **options)
+
+
+def _is_left_open(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value == "auto")
+
+
+def _micro_batches_from(given: Any) -> int | None:
+    if _is_left_open(given):
+        return None
+    if not limits.is_integer(given) or given < 1:
+        raise ValueError(
+            '`micro_batches` must be a positive integer, or "auto". '
+            f"Received: micro_batches={given!r}"
+        )
+    limits.check_most("micro_batches", given)
+    return int(given)
+
+
+def _shares_from(given: Any) -> tuple[float, ...] | None:
+    if _is_left_open(given):
+        return None
+    is_listed = isinstance(given, Sequence | Iterator) or len(getattr(given, "shape", ())) == 1
+    shares = limits.listed("shares", given) if is_listed and not isinstance(given, bytes) else []
+    are_numbers = all(isinstance(n, numbers.Real) and not isinstance(n, bool) for n in shares)
+    if not shares or not are_numbers or not all(0 < n < math.inf for n in shares):
+        raise ValueError(
+            '`shares` must be "auto", or a list with a positive number for each replica, such as '
+            f"[3, 1]. Received: shares={given!r}. To leave a GPU idle, leave it out of `gpus`."
+        )
+    return tuple(map(float, shares))
 
 
 def _stages_from(stages: Any) -> int | tuple[str, ...]:

@@ -24,7 +24,19 @@ TEXTS = [
 ]
 PROMPTS = ["A class is", "The import statement"]
 # These are the sizes of Llama 2 7B.
-LLAMA = {"num_layers": 32, "num_query_heads": 32, "num_key_value_heads": 32, "hidden_dim": 4096}
+LLAMA = {
+    "vocabulary_size": 32000,
+    "num_query_heads": 32,
+    "num_key_value_heads": 32,
+    "hidden_dim": 4096,
+    "intermediate_dim": 11008,
+}
+FOR_LONG_SEQUENCES = {
+    "stages": 2,
+    "micro_batches": 8,
+    "weights_device": "spread",
+    "recompute": True,
+}
 
 
 def distilgpt2() -> keras.Model:
@@ -97,24 +109,33 @@ def policy_of(dtype: str) -> Any:
     return policies
 
 
-def peaks_on_paper(devices: list[str], dtype: str, lengths: list[int]) -> list[float]:
-    """The fuller GPU's peak in GiB, for each length of sequence."""
+def llama_backbone(dtype: str, layers: int = 32) -> keras.Model:
     import keras_hub
 
+    backbone = keras_hub.models.LlamaBackbone(num_layers=layers, dtype=policy_of(dtype), **LLAMA)
+    backbone.enable_lora(8)
+    return backbone
+
+
+def llama(backbone: keras.Model) -> keras.Model:
+    import keras_hub
+
+    return keras_hub.models.LlamaCausalLM(backbone, preprocessor=None)
+
+
+def sequences(length: int, rows: int = 8) -> tuple[Any, ...]:
+    ids = np.ones((rows, length), "int32")
+    return {"token_ids": ids, "padding_mask": ids}, ids
+
+
+def peaks_on_paper(devices: list[str], dtype: str, lengths: list[int]) -> list[float]:
+    """The fuller GPU's peak in GiB, for each length of sequence."""
     with keras.StatelessScope(initialize_variables=False):
-        backbone = keras_hub.models.LlamaBackbone(
-            32000, intermediate_dim=11008, dtype=policy_of(dtype), **LLAMA
-        )
-        backbone.enable_lora(8)
+        backbone = llama_backbone(dtype)
     keras.utils.clear_session()
-    options = {"stages": 2, "micro_batches": 8, "weights_device": "spread"}
-    task, found = keras_hub.models.LlamaCausalLM(backbone, preprocessor=None), []
-    model = replicate.to_multi_gpu(task, devices=devices, **options)
-    for length in lengths:
-        ids = np.ones((8, length), "int32")
-        sizes = replicate.estimate_memory(model, {"token_ids": ids, "padding_mask": ids}, ids)
-        found.append(max(map(sizes.__getitem__, devices)) / 2**30)
-    return found
+    model = replicate.to_multi_gpu(llama(backbone), devices=devices, **FOR_LONG_SEQUENCES)
+    sizes = (replicate.estimate_memory(model, *sequences(length)) for length in lengths)
+    return [max(map(own.__getitem__, devices)) / 2**30 for own in sizes]
 
 
 def run(bench: Bench) -> None:
@@ -140,7 +161,7 @@ def run(bench: Bench) -> None:
         loaders = {"Plain KerasHub": True, "replicate": False}
         rows = [[name, *fresh.call(loading, devices, own)] for name, own in loaders.items()]
         bench.table(["", "While loading", "Afterwards"], rows)
-        lengths, types = [512, 768, 1024, 1280], ("float16", "int8")
+        lengths, types = [4096, 8192], ("float16", "int8")
         rows = [[own, *fresh.call(peaks_on_paper, devices, own, lengths)] for own in types]
     bench.say("An estimate of the peak in GiB, for Llama 2 7B with LoRA in two stages, by length.")
     bench.table(["", *lengths], rows)

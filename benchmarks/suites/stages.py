@@ -104,7 +104,10 @@ def cut_quality(bench: Bench) -> None:
         ends = [0, *elapsed, sum(seconds.values())]
         heaviest = max(stop - start for start, stop in itertools.pairwise(ends))
         rows.append(
-            [count, heaviest / stage_balance.lightest_bottleneck(list(seconds.values()), count)]
+            [
+                count,
+                heaviest / stage_balance.lightest_bottleneck(list(seconds.values()), [1] * count),
+            ]
         )
     bench.table(["ResNet50's stages", "Heaviest ÷ the best cut's"], rows)
 

@@ -203,6 +203,16 @@ def call_compiled(
     return outputs[0].op if outputs else None, results
 
 
+def call_apart(
+    computation: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]], inputs: Sequence[tf.Tensor]
+) -> tuple[tf.Operation, object]:
+    """Add a call of it, which no tape sees. Return that op, and what keeps its graphs alive."""
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
+    function = tf.function(lambda *tensors: computation(tensors), autograph=False)
+    concrete = function.get_concrete_function(*specs)
+    return concrete.inference_fn.call_flat(*inputs)[0].op, concrete
+
+
 def run_unordered(op: tf.Operation) -> None:
     """Free a stateful op from `tf.function`'s program order, unless it shares a resource."""
     manager = getattr(op.graph, "experimental_acd_manager", None)

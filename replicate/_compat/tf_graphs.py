@@ -143,6 +143,13 @@ def copy_of(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     return made
 
 
+def remade(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
+    """Make an op again in the graph at hand, on inputs of other shapes."""
+    attributes = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(op.type, inputs, name=op.type, attrs=attributes)
+
+
 def retyped(op: tf.Operation, inputs: list[tf.Tensor], old: tf.DType, new: tf.DType) -> tf.Tensor:
     """Make an op of one output again, with the `new` type wherever it has the `old` one."""
     wide = tf.compat.v1.AttrValue(type=new.as_datatype_enum)

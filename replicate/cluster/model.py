@@ -1,6 +1,7 @@
 """Keep the parallel models of a cluster's processes in step."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -43,7 +44,8 @@ class ClusterModel(keras_loops.SeesItsData, ParallelModel):
         self.__dict__.update(_in_call=False, _calls_compared=set(), _steps_taken=0, _alone=None)
         super().__init__(engine)
         if group.sharded:  # A shard's predictions are its own business.
-            follower = Engine(engine.template, engine.asked, ALONE, leader=engine)
+            options = dataclasses.replace(engine.asked, shares=engine.target.own_shares)
+            follower = Engine(engine.template, options, ALONE, leader=engine)
             self.__dict__.update(_alone=ParallelModel(follower))
 
     def call(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -33,6 +33,10 @@ class ClusterGroup(ProcessGroup):
     def largest(self, point: str, own: int) -> int:
         return int(self.connection.meet(point, own).max())
 
+    def everyones(self, own: list[float]) -> list[float]:
+        parts = self.connection.gather(np.array(own, "float64").tobytes())
+        return np.frombuffer(b"".join(parts), "float64").tolist()
+
     def from_chief(self, data: bytes) -> bytes:
         return self.connection.broadcast(data)
 

@@ -3,16 +3,17 @@
 from typing import Any
 
 from replicate.diagnostics.arguments import check_parallel, one_batch
-from replicate.estimates import paper
 from replicate.model import ParallelModel
 from replicate.steps import step_state
+from replicate.tuning import search
 
 
 def estimate_memory(parallel: ParallelModel, x: Any, y: Any = None) -> dict[str, int]:
     """Estimate the bytes that each device holds at the peak of a training step. No step is run.
 
     It counts weights, gradients, activations and the optimizer's state, but not the workspace of
-    cuDNN or CUDA's own memory. A model that is not compiled is taken to use Adam.
+    cuDNN or CUDA's own memory. A model that is not compiled is taken to use Adam. If the batch
+    would not fit and a setting is left to "auto", the estimate is for what that would turn to.
 
     Args:
         parallel: The result of `to_multi_gpu`.
@@ -34,4 +35,4 @@ def estimate_memory(parallel: ParallelModel, x: Any, y: Any = None) -> dict[str,
     parallel._follow_template()
     work = parallel._steps.workload("train_step", one_batch("estimate_memory", x, y))
     with step_state.keeping_attributes(parallel.template):
-        return paper.estimate(parallel._engine, work, may_add_effects=True).peaks
+        return search.estimate(parallel._engine, work, may_add_effects=True).peaks

@@ -1,6 +1,7 @@
 """Time a training step, and find each part's share by leaving it out."""
 
 import contextlib
+import functools
 import itertools
 import sys
 import time
@@ -74,22 +75,23 @@ def profile(
     work, spec = parallel._steps.workload("train_step", batch), dataset.element_spec
     with out_of_memory.explained(engine, lambda: work), contextlib.ExitStack() as stack:
         stack.enter_context(step_state.keeping_attributes(parallel.template))
-        if parallel._must_choose():
-            parallel._choose(batch, spec)
+        if engine.target.has_choices:
+            parallel._tuned_step("train").step_for([batch], spec)
             parallel.train_function = None  # It may have been traced under other settings.
+        step = functools.partial(parallel._new_step, "train")
         gpus = [gpu for gpu in tf_devices.memory_limits() if gpu in engine.target.layout.devices]
         trial = stack.enter_context(trials.Trial(parallel, batch, spec, engine.process_group))
         whole = trial.seconds(
-            parallel._new_training_step(),
+            step(),
             lambda: [tf.config.experimental.reset_memory_stats(gpu) for gpu in gpus],
         )
         peaks = {"CPU:0": _process_peak()}
         peaks |= {gpu: tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in gpus}
         omitted = Omit.UPDATE, Omit.UPDATE | Omit.COPIES
-        without_update, compute = (trial.seconds(parallel._new_training_step(o)) for o in omitted)
+        without_update, compute = (trial.seconds(step(omit=o)) for o in omitted)
         exchanges = None
         if _waits_for_batch_norm(engine):
-            exchanges = max(whole - trial.seconds(parallel._new_training_step(Omit.EXCHANGES)), 0)
+            exchanges = max(whole - trial.seconds(step(omit=Omit.EXCHANGES)), 0)
         one_gpu = _on_one_gpu(parallel, batch)
     timings = Timings(
         input_seconds, _is_prefetched(dataset), whole, without_update, compute, exchanges
@@ -160,8 +162,7 @@ def _on_one_gpu(parallel: ParallelModel, batch: Nest) -> float | str:
     layers, rows = keras_graphs.layers_in(template), leading_size(tensors_in(batch)[0])
     graph = keras_graphs.functional_of(template)
     is_fixed = layer_traits.rnn_states(layers) or (graph and graph.inputs[0].shape[0])
-    sizes = engine.target.slices(rows).sizes
-    own = rows if is_fixed else sum(sizes[: engine.target.layout.micro_batches])
+    own = rows if is_fixed else max(engine.target.rows_by_replica(rows))
     compiled = bool(parallel._steps.jit_compile) and device.startswith("GPU")
     compiled = compiled and all(map(xla_support.supports_xla, layers))
     step = tf.function(

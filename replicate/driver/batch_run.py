@@ -200,7 +200,7 @@ class BatchRun:
         trace, values = self._program.trace, {}
         for part, start in enumerate(slices.starts):
             values[self.slot(trace.rows, part)] = tf.convert_to_tensor(slices.held[part], tf.int32)
-            values[self.slot(trace.share, part)] = slices.shares[part]
+            values[self.slot(trace.share, part)] = slices.fractions[part]
             values[self.slot(trace.first_row, part)] = _as_int64(start)
         return values
 

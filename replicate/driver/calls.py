@@ -74,6 +74,7 @@ class Request:
     # If other processes' rows are blank, this has the batch's rows, and `Slices.own_rows`.
     local_rows: tuple[Count, dict[int, tf.Tensor]] | None = None
     most_rows: int | None = None  # of a batch whose size is left open
+    usual_rows: int | None = None  # of a full batch
     one_each: frozenset[int] = frozenset()  # the ids of tensors that have the batch's rows
     is_in_own_code: bool = False  # The code around the call runs as it is written.
     may_add_effects: bool = True  # Code with side effects may run. Not so for a mere estimate.

@@ -1,4 +1,4 @@
-"""Hold a traced call's weights against the memory of a GPU."""
+"""Hold a traced call's weights, and its largest activations, against the memory of a GPU."""
 
 import dataclasses
 
@@ -9,13 +9,17 @@ from replicate.emit.errors import OutOfMemory
 from replicate.emit.process_group import ProcessGroup
 from replicate.ir.layout import Layout
 from replicate.ir.parameters import item_size
+from replicate.lowering.chunk_regions import ChunkLimits
 from replicate.lowering.program import Program
+from replicate.lowering.work import UNKNOWN_LENGTH
 from replicate.parameters.owners import bytes_of
 from replicate.parameters.wide_layers import UNLIMITED, Capacity
 from replicate.tracing.spans import Role
 from replicate.tracing.trace import Trace
 from replicate.util import units
+from replicate.util.shortcuts import Shortcut
 
+_LONG = 2**15  # positions
 FULL = 0.75  # Weights that take so much of a GPU leave too little for anything else.
 
 
@@ -49,7 +53,9 @@ def with_room_for(call: Call, target: Target, trace: Trace) -> tuple[Target, str
     """
     mode, limit = call.spec.mode, target.capacity.total
     total, widest = bytes_on_devices(trace, mode.differentiated)
-    is_free = mode.is_undivided or (target.auto and not mode.differentiated)
+    is_free = mode.is_undivided or (
+        (target.auto or target.auto_micro_batches) and not mode.differentiated
+    )
     needed = total if is_free else widest
     if needed <= FULL * limit or target.layout.stages > 1 or target.recompute:
         return target, ""
@@ -57,6 +63,20 @@ def with_room_for(call: Call, target: Target, trace: Trace) -> tuple[Target, str
         f"{'The model' if is_free else 'A layer of'} '{call.template.name}' needs "
         f"{units.size(needed)}, and a GPU has {units.size(limit)}."
     )
+
+
+def chunk_limits(call: Call, target: Target, trace: Trace) -> ChunkLimits:
+    """Say which tensors are too large to be made whole.
+
+    With `recompute` memory is short, so smaller ones count, and an open length may be any.
+    """
+    capacity, request = target.capacity, call.request
+    if capacity.total == UNLIMITED.total or not target.policy.uses(Shortcut.CHUNKS):
+        return ChunkLimits()
+    rows = target.rows_of_a_slice(call.spec.rows or request.usual_rows or request.most_rows)
+    if target.recompute:
+        return ChunkLimits.of(trace, rows, _LONG, capacity.block // 2, capacity.total)
+    return ChunkLimits.of(trace, rows, UNKNOWN_LENGTH, capacity.largest_whole, capacity.total)
 
 
 def check_each_weight_fits(program: Program, capacity: Capacity, differentiated: bool) -> None:

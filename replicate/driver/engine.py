@@ -5,14 +5,14 @@ import threading
 
 import keras
 
-from replicate._compat import keras_calls, keras_graphs
+from replicate._compat import keras_calls, keras_graphs, tf_devices
 from replicate.driver import capacity, explain, preview
 from replicate.driver.batch_run import BatchRun
 from replicate.driver.calls import Call, MustRunAsWritten, Request
 from replicate.driver.lowered import Lowered
 from replicate.driver.memo import Memo
-from replicate.driver.options import Options
-from replicate.driver.target import Retarget, Target, unchanged
+from replicate.driver.options import Options, check_share_count
+from replicate.driver.target import Retarget, Target, WeightPlaces, unchanged
 from replicate.emit import links
 from replicate.emit.process_group import ProcessGroup
 from replicate.feeding.weight_cache import WeightCache
@@ -43,10 +43,14 @@ class Engine:
         self.asked, self.host = options, options.layout.host
         disabled = shortcuts.disabled()
         shared = {name: getattr(options, name) for name in ("sync_batch_norm", "stages")}
+        shared["shares"] = "auto" if options.auto_shares else options.shares
         shared |= {'weights_device="auto"': True} if options.auto else {}
-        shared["micro_batches"] = options.layout.micro_batches
+        shared["micro_batches"] = (
+            "auto" if options.auto_micro_batches else options.layout.micro_batches
+        )
         shared[shortcuts.VARIABLE] = sorted(shortcut.value for shortcut in disabled)
         counts = group.replica_counts(len(options.layout.replicas), shared)
+        check_share_count(options.shares, sum(counts))
         cuts = shortcuts.Shortcut.BLOCKS not in disabled
         self._target = Target(
             **vars(options),
@@ -68,9 +72,16 @@ class Engine:
 
     def use(self, target: Target) -> None:
         """Take up a target that has the same devices, and move the variables to match."""
-        self._target = dataclasses.replace(target, weights=self._target.weights)
+        self._target = self.with_places_kept(target)
         self.place_variables()
         optimizer_state.place_training_state(self.template, self.host)
+
+    def with_places_kept(self, target: Target) -> Target:
+        """Leave each weight its stage and its owner, unless the target divides the work anew."""
+        own = self._target
+        is_same = (target.stages, target.shares) == (own.stages, own.shares)
+        is_same &= target.stage_shares == own.stage_shares
+        return dataclasses.replace(target, weights=own.weights if is_same else WeightPlaces())
 
     def finish_building(self, body: Body, request: Request) -> None:
         """Build the layers that create their variables only when they first see real tensors."""
@@ -106,7 +117,7 @@ class Engine:
     def start(self, call: Call, lowered: Lowered) -> BatchRun:
         """Keep what the lowering has found out, and read the variables."""
         target, traced, program = lowered.target, lowered.trace, lowered.planner.program
-        if lowered.why_recompute and not target.auto:
+        if lowered.why_recompute and not (target.auto or target.auto_micro_batches):
             self.notices.warn(explain.of_recompute(lowered.why_recompute))
         if lowered.why_recompute and not call.spec.mode.is_undivided:
             self._target = dataclasses.replace(self._target, recompute=True)
@@ -133,7 +144,13 @@ def with_weights_placed(template: keras.Model, target: Target) -> Target:
         places = dataclasses.replace(places, stages=frozenset(stages.items()), staged_for=seen)
     if target.spread:
         # In a cluster the looked-up rows' gradients meet on the host.
-        spreader = placement.Spreader(target.layout, target.capacity, not target.policy.clustered)
+        spreader = placement.Spreader(
+            target.layout,
+            target.capacity,
+            moves_tables=not target.policy.clustered,
+            shares=target.own_shares,
+            memory=tf_devices.memory_limits(),
+        )
         places = dataclasses.replace(
             places, owners=spreader.owners(template, stages, places.owners)
         )

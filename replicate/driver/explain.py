@@ -103,8 +103,7 @@ def give_notices(program: Program, plan: Plan, slices: Slices, notices: Notices)
             "the work to the input pipeline.",
             about=subject,
         )
-    smallest, rows = slices.sizes[-1], slices.rows
-    if isinstance(smallest, int) and smallest <= 1 < rows:
+    if isinstance(slices.rows, int) and min(slices.sizes) <= 1 < slices.rows:
         for layer in program.trace.recorder.normalized[:1]:
             notices.warn(
                 f"Layer '{layer.name}' normalises each replica's slice, and some slices have a "

@@ -57,13 +57,15 @@ def lower(call: Call, target: Target, memo: Memo) -> Lowered:
     fitted, why_recompute = capacity.with_room_for(call, target, traced)
     # One program serves every size of batch, unless the trace has a size built in.
     is_open, travel = not traced.recorder.needs_these_rows, traffic.of(call, fitted, traced)
-    key = ProgramKey(spec.at_any_size() if is_open else spec, place, fingerprint_of(traced), travel)
+    limits = capacity.chunk_limits(call, fitted, traced)
+    own_spec = spec.at_any_size() if is_open else spec
+    key = ProgramKey(own_spec, place, fingerprint_of(traced), travel, limits)
     planner = known = memo.planners.get(key)
     if planner is None:
         sharding = propagate(traced, traced.results(not spec.scores), mode.differentiated)
         ends = _stage_ends(call, fitted, traced, sharding)
         numbers = Numbers.of(call.template, mode.jit_compile)
-        program = Program(traced, sharding, ends, travel, numbers)
+        program = Program(traced, sharding, ends, travel, numbers, limits)
         planner = Planner(program, fitted, mode, memo.functions)
     holds_a_graph = any(tf.is_symbolic_tensor(outer) for outer, _ in traced.graph.captures)
     is_kept = target.policy.uses(Shortcut.PLAN_CACHE) and not target.on_paper
@@ -98,7 +100,8 @@ def _captured_before(call: Call, target: Target) -> Lowered | None:
         serves = {spec, spec if traced.recorder.needs_these_rows else spec.at_any_size()}
         if call.spec in serves and its_place == place and (may_skip_effects or not repeats):
             fitted, why_recompute = capacity.with_room_for(call, target, traced)
-            if planner.program.suits(traffic.of(call, fitted, traced)):
+            limits = capacity.chunk_limits(call, fitted, traced)
+            if planner.program.suits(traffic.of(call, fitted, traced), limits):
                 return _on_this_batch(call, fitted, planner, traced, why_recompute)
     return None
 
@@ -175,7 +178,7 @@ def _statistics(target: Target) -> Statistics:
 
 def _stage_ends(call: Call, target: Target, traced: Trace, sharding: Sharding) -> list[int]:
     stages, count, is_undivided = target.stages, target.layout.stages, call.spec.mode.is_undivided
-    ends = stage_cuts.stage_ends(stages, target.rows_of_a_slice, target.capacity, traced, sharding)
+    ends = stage_cuts.stage_ends(target.pipeline, traced, sharding)
     if is_undivided:  # It may call a part of the model, such as the encoder alone.
         ends += [len(traced.operations)] * (count - 1 - len(ends))
     if call.body.model is not call.template:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from replicate.driver.calls import CallSpec
 from replicate.driver.planner import Planner
 from replicate.driver.target import Target
+from replicate.lowering.chunk_regions import ChunkLimits
 from replicate.lowering.kernels import FunctionCache
 from replicate.lowering.weight_uses import WeightTraffic
 
@@ -19,6 +20,7 @@ class ProgramKey(NamedTuple):
     target: Target
     fingerprint: Hashable  # of the trace
     traffic: WeightTraffic | None = None
+    chunk_limits: ChunkLimits | None = None
 
 
 @dataclasses.dataclass

@@ -29,6 +29,8 @@ def obstacle(program: Program, slices: Slices) -> str | None:
     for op in ops.within(program.trace.operations):
         if op.type in ops.PYTHON or ops.assigns(op):
             return f"its {op.type} op"
+    if program.chunk_loops:
+        return "a sequence that is taken in chunks"
     if custom_gradients.lost_under_pfor(program.trace.operations):
         return "a custom gradient after a loop or a stateful op"
     if differs_by_slice(program) and program.has_users_gradients and not slices.all_real:

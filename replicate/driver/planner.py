@@ -43,7 +43,9 @@ class Planner:
         self._compiler = Compiler(program, mode.jit_compile, device, cache, site)
         self._without_xla = Compiler(program, False, device, cache, site)
         forward = [s for s in program.steps(program.results) if isinstance(s, Subgraph)]
-        with_loops = (p for p in forward if any(map(_saves_inside, program.operations(p))))
+        with_loops = (
+            p for p in forward if any(_saves_inside(program, op) for op in program.operations(p))
+        )
         # XLA takes a loop's or a conditional's gradient only if it was traced for XLA.
         self._for_xla = {each.group for each in with_loops if not self._compiler.obstacle(each)}
         # Nor can it hand over what a loop saved, so that is computed again.
@@ -176,6 +178,7 @@ class Planner:
         return is_forward or any(map(ops.may_refuse, self.program.operations(subgraph)))
 
 
-def _saves_inside(op: tf.Operation) -> bool:
-    """Tell whether its gradient reads values from inside it. A compiled call's repeats them."""
-    return op.type in ops.CONTAINERS and not tf_functions.is_compiled_call(op)
+def _saves_inside(program: Program, op: tf.Operation) -> bool:
+    """Tell whether its gradient reads values from inside it, where some compute those again."""
+    repeats = tf_functions.is_compiled_call(op) or op.name in program.chunk_loops
+    return op.type in ops.CONTAINERS and not repeats

@@ -70,10 +70,9 @@ def stages_of_weights(model: keras.Model, target: Target) -> dict[Hashable, int]
 
     Weights that have a stage keep it.
     """
-    stages, capacity = target.stages, target.capacity
-    if not (found := traced(model, capacity)):
+    if not (found := traced(model, target.capacity)):
         return {}
-    stage_cuts.check_no_stage_is_empty(stages, found[0])
-    ends = stage_cuts.stage_ends(stages, target.rows_of_a_slice, capacity, *found)
+    stage_cuts.check_no_stage_is_empty(target.stages, found[0])
+    ends = stage_cuts.stage_ends(target.pipeline, *found)
     ends = stage_cuts.around_weights(ends, dict(target.weights.stages), found[0])
     return {key: bisect.bisect_right(ends, at) for key, at in found[0].first_uses().items()}

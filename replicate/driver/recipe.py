@@ -47,6 +47,7 @@ def run(engine: Engine, request: Request, body: Body, finish: Callable[[BatchRun
         logger.info("'%s' has %s.", name, _cached(call, lowered, plan))
         logger.info("'%s' has %s.", name, _prefetched(request.record, plan))
         logger.info("'%s' has %s.", name, _in_blocks(lowered))
+        logger.info("'%s' has %s.", name, _in_chunks(lowered))
     return results
 
 
@@ -70,6 +71,16 @@ def _prefetched(record: StepRecord, plan: Plan) -> str:
     if plan.ahead:
         return f"{len(plan.ahead)} inputs prefetched, since they are large and come from the CPU"
     return f"no inputs prefetched, since {record.obstacle_to_prefetch or 'none is worth it'}"
+
+
+def _in_chunks(lowered: Lowered) -> str:
+    program = lowered.planner.program
+    if count := sum(not loop.order for loop in program.chunk_loops.values()):
+        return f"{count} parts that take a sequence in chunks, since it is too large for them whole"
+    if not lowered.target.policy.uses(Shortcut.CHUNKS):
+        return f"no sequence in chunks, since {Shortcut.CHUNKS.why_off}"
+    has_large = program.chunk_limits.oversized
+    return f"no sequence in chunks, since {'its ops mix the positions' if has_large else 'it fits'}"
 
 
 def _in_blocks(lowered: Lowered) -> str:

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from replicate.driver.options import Options
 from replicate.emit.process_group import ALONE, ProcessGroup
-from replicate.emit.slices import Count, Slices
+from replicate.emit.slices import Count, Slices, slice_sizes
 from replicate.ir.layout import Layout, Link, Policy
+from replicate.lowering.stage_cuts import Pipeline
 from replicate.parameters import owners
 from replicate.parameters.placement import Owners
 from replicate.parameters.wide_layers import Capacity
@@ -40,6 +41,7 @@ class Target(Options):
     broken_links: frozenset[Link]
     disabled: frozenset[Shortcut]
     weights: WeightPlaces = WeightPlaces()
+    stage_shares: tuple[float, ...] | None = None  # of the work, if `stages` is a count
     results_device: str = ""  # by default, the host
     on_paper: bool = False  # Nothing will run, and the weights may not be where they belong.
     uncompiled: bool = False  # The plan uses no XLA, though its program was made for that.
@@ -80,29 +82,45 @@ class Target(Options):
     def owner_of(self, variable: keras.Variable) -> str:
         return self.home_of(variable) if self.on_paper else owners.of(variable)
 
-    def slices(self, rows: Count, own_rows: Mapping[int, tf.Tensor] | None = None) -> Slices:
+    @property
+    def _own_replicas(self) -> range:
         counts, index = self.replica_counts, self.process_group.index
-        own = range(sum(counts[:index]), sum(counts[: index + 1]))
-        return Slices(rows, sum(counts), self.layout.micro_batches, own, own_rows)
+        return range(sum(counts[:index]), sum(counts[: index + 1]))
+
+    @property
+    def own_shares(self) -> tuple[float, ...] | None:
+        """Return the shares of this process's replicas."""
+        return self.shares and self.shares[self._own_replicas.start : self._own_replicas.stop]
+
+    def slices(self, rows: Count, own_rows: Mapping[int, tf.Tensor] | None = None) -> Slices:
+        replicas, micro_batches = sum(self.replica_counts), self.layout.micro_batches
+        return Slices(rows, replicas, micro_batches, self._own_replicas, own_rows, self.shares)
 
     @property
     def divides_batches(self) -> bool:
         return sum(self.replica_counts) * self.layout.micro_batches > 1
 
-    @property
-    def rows_of_a_slice(self) -> int:
-        return self.slices(self.batch_size or DEFAULT_ROWS).sizes[0]
+    def rows_by_replica(self, rows: int) -> list[int]:
+        return slice_sizes(rows, sum(self.replica_counts), shares=self.shares)
 
     def rows_by_process(self, rows: int) -> list[int]:
-        sizes, micro = iter(self.slices(rows).sizes), self.layout.micro_batches
-        return [sum(itertools.islice(sizes, count * micro)) for count in self.replica_counts]
+        sizes = iter(self.rows_by_replica(rows))
+        return [sum(itertools.islice(sizes, count)) for count in self.replica_counts]
+
+    def rows_of_a_slice(self, rows: int | None = None) -> int:
+        """Return the largest slice of such a batch, or else of a usual one."""
+        most = max(self.rows_by_replica(rows or self.batch_size or DEFAULT_ROWS))
+        return -(-most // self.layout.micro_batches)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.stages, self.rows_of_a_slice(), self.capacity, self.stage_shares)
 
     def for_at_most(self, rows: int | None) -> "Target":
         """Drop the micro-batches that so few rows would leave empty."""
         most = self.layout.micro_batches
-        count = most if rows is None else max(min(-(-rows // sum(self.replica_counts)), most), 1)
-        layout = dataclasses.replace(self.layout, micro_batches=count)
-        return dataclasses.replace(self, layout=layout)
+        count = most if rows is None else min(max(*self.rows_by_replica(rows), 1), most)
+        return self.with_micro_batches(count)
 
     def on_one_replica(self, layout: Layout, results_device: str = "") -> "Target":
         """Run whole batches on those devices, in this process alone."""
@@ -112,6 +130,7 @@ class Target(Options):
             results_device=results_device,
             process_group=ALONE,
             replica_counts=(1,),
+            shares=None,
         )
 
 

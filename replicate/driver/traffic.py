@@ -44,7 +44,7 @@ def of(call: Call, target: Target, traced: Trace) -> WeightTraffic:
         sections = max(2 * SECTIONS, total // (2 * target.capacity.block))
     elif overlaps and call.spec.rows is not None:
         # Rounded up, so that batches of much the same size share a plan.
-        rows = 2 ** (target.slices(call.spec.rows).sizes[0] - 1).bit_length()
+        rows = 2 ** (target.rows_of_a_slice(call.spec.rows) - 1).bit_length()
     return WeightTraffic(
         fixed,
         sections,

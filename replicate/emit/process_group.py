@@ -31,6 +31,10 @@ class ProcessGroup:
         """Wait for all the processes to reach that point, and return their largest number."""
         return own
 
+    def everyones(self, own: list[float]) -> list[float]:
+        """Return all the processes' numbers, end to end."""
+        return own
+
     def from_chief(self, data: bytes) -> bytes:
         return data
 

@@ -10,17 +10,33 @@ import tensorflow as tf
 Count: TypeAlias = int | tf.Tensor
 
 
-def slice_sizes(rows: Count, replicas: int, micro_batches: int = 1) -> list[Count]:
+# Shares are counted in so many parts. Up to 12 it has every divisor, and its square fits an int32.
+_PARTS = 27720
+
+
+def slice_sizes(
+    rows: Count, replicas: int, micro_batches: int = 1, shares: Sequence[float] | None = None
+) -> list[Count]:
     """Return the rows of each slice, replica by replica.
 
-    Slices differ by one row at most, and so do replicas.
+    A replica's slices differ by one row at most. With no `shares`, so do all the slices.
     """
+    if shares:
+        each = _in_proportion(rows, shares)
+        return [size for own in each for size in slice_sizes(own, 1, micro_batches)]
     count = replicas * micro_batches
     return [
         (rows + (count - 1 - micro_batch * replicas - replica)) // count
         for replica in range(replicas)
         for micro_batch in range(micro_batches)
     ]
+
+
+def _in_proportion(rows: Count, shares: Sequence[float]) -> list[Count]:
+    sums = list(itertools.accumulate(share / max(shares) for share in shares))
+    marks = (round(_PARTS * own / sums[-1]) for own in sums[:-1])
+    bounds = [rows // _PARTS * m + (rows % _PARTS * m + _PARTS // 2) // _PARTS for m in marks]
+    return [stop - start for start, stop in itertools.pairwise([0, *bounds, rows])]
 
 
 def _for_each_row(length: Count, rows: Count) -> Count:
@@ -70,13 +86,16 @@ class Slices:
         micro_batches: int = 1,
         own: range | None = None,
         own_rows: Mapping[int, tf.Tensor] | None = None,
+        shares: Sequence[float] | None = None,
     ) -> None:
         """`own_rows` has this process's rows of the inputs whose other rows are blank, by id."""
         self.rows = rows
-        self.sizes = slice_sizes(rows, replicas, micro_batches)
+        self.sizes = slice_sizes(rows, replicas, micro_batches, shares)
         own = own or range(replicas)
         # The same division, of the same rows as another graph has them.
-        self.of = functools.partial(Slices, replicas=replicas, micro_batches=micro_batches, own=own)
+        self.of = functools.partial(
+            Slices, replicas=replicas, micro_batches=micro_batches, own=own, shares=shares
+        )
         self.own = range(own.start * micro_batches, own.stop * micro_batches)
         self._real = [_at_most_one(size) for size in self.sizes]
         self.all_real = len(self.sizes) == 1 or (isinstance(rows, int) and all(self._real))
@@ -95,7 +114,7 @@ class Slices:
         return starts
 
     @functools.cached_property
-    def shares(self) -> list[tf.Tensor]:
+    def fractions(self) -> list[tf.Tensor]:
         """Return the fraction of the batch that each of this process's slices holds."""
         if isinstance(self.rows, int):
             return [tf.constant(self.sizes[i] / max(self.rows, 1), tf.float64) for i in self.own]
@@ -113,8 +132,9 @@ class Slices:
             return [tensor]
         take, parts = _copy_between if copy else _between, parts or range(len(self.own))
         if id(tensor) in self.own_rows and not axis:
-            bounds = [0, *itertools.accumulate(self.held)]
-            return [take(self.own_rows[id(tensor)], 0, *bounds[i : i + 2]) for i in parts]
+            # A slice with no rows borrows this process's first.
+            starts = ((self.starts[i] - self.first_row * self._real[self.own[i]], i) for i in parts)
+            return [take(self.own_rows[id(tensor)], 0, n, n + self.held[i]) for n, i in starts]
         each = _for_each_row(_length(tensor, axis), _at_least_one(self.rows))
         return [
             take(tensor, axis, start * each, (start + held) * each)

@@ -4,26 +4,29 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import keras
 import tensorflow as tf
 
-from replicate._compat import keras_graphs
+from replicate._compat import keras_graphs, tf_devices
 from replicate.driver.lowered import Lowered
 from replicate.emit.emitter import Computation
-from replicate.estimates import lifetimes
 from replicate.estimates.footprint import ACTIVATIONS, OPTIMIZER, WEIGHTS, Footprint
-from replicate.estimates.lifetimes import Holdings, Purpose
+from replicate.estimates.lifetimes import Holdings, Launch, Purpose, Result, Timeline
 from replicate.feeding import prefetch
 from replicate.ir.actions import Slot
 from replicate.ir.graph import Update, Value
 from replicate.ir.layout import is_gpu
 from replicate.ir.parameters import item_size
+from replicate.lowering.concrete_shapes import ConcreteShapes
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import slot_bytes
 from replicate.parameters.owners import bytes_of
 from replicate.update.apply import tensors_of
+
+USABLE = 0.9  # of a GPU's memory, as its allocator leaves gaps
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,7 +64,7 @@ class Estimate:
         self._template, self._slot_bytes = template, slot_bytes(template)
         self._lowered, self.slices, self.program = lowered, lowered.slices, lowered.planner.program
         target, planner, trace = lowered.target, lowered.planner, self.program.trace
-        host = target.layout.host
+        self.target, host = target, target.layout.host
         self._variables = {t.name: variable for variable, t in trace.variables.inputs.values()}
         whole = [*trace.stand_ins.placeholders, trace.total]
         whole += [inner for _, inner in trace.graph.captures]
@@ -83,7 +86,7 @@ class Estimate:
         buckets, state = [], collections.Counter[tuple[int, str]]()
         for name, own in terms.items():
             weight = self._variables[name]
-            bucket = self.program.sections.get(name, -1), self._lowered.target.owner_of(weight)
+            bucket = self.program.sections.get(name, -1), self.target.owner_of(weight)
             buckets += [bucket] * len(own)
             state[bucket] += bytes_of(weight) + self._slot_bytes(weight)
         return _AssumedUpdate(buckets, state, compiled)
@@ -96,7 +99,15 @@ class Estimate:
 
     @functools.cached_property
     def _footprint(self) -> Footprint:
-        shapes = self._lowered.shapes(self.plan.steps, max(self.slices.held))
+        held, count = self.slices.held, self.plan.layout.micro_batches
+        for_rows = functools.cache(functools.partial(self._lowered.shapes, self.plan.steps))
+
+        def shapes(part: int | None) -> ConcreteShapes:
+            """A replica's slices are taken to be its first. With equal shares, so are all."""
+            if part is None or not self.target.shares:
+                return for_rows(max(held))
+            return for_rows(held[part - part % count])
+
         layers = {name: self._layers.get(id(v), "") for name, v in self._variables.items()}
         return Footprint(self.program, self._executable, shapes, layers)
 
@@ -104,21 +115,68 @@ class Estimate:
         return self._footprint.size(slot)
 
     @functools.cached_property
+    def _timeline(self) -> Timeline:
+        inputs = list(self._inputs())
+        kept = [*self.plan.results, *(launch.results[0].key for launch in inputs)]
+        return Timeline([*inputs, *self._footprint.launches()], self._resident(), kept)
+
+    @functools.cached_property
     def holdings(self) -> dict[str, Holdings]:
         """Return what each device holds at its peak."""
-        launches = list(self._footprint.launches())
-        return lifetimes.peaks(launches, self._resident(), self.plan.results)
+        return self._timeline.peaks()
 
     @property
     def peaks(self) -> dict[str, int]:
         return {device: held.total() for device, held in self.holdings.items()}
+
+    @functools.cached_property
+    def workspaces(self) -> collections.Counter[str]:
+        """Return what each device sets aside for cuDNN, besides its peak."""
+        return self._footprint.workspaces()
+
+    @property
+    def _rooms(self) -> dict[str, float]:
+        limits = tf_devices.memory_limits()
+        return {gpu: USABLE * limits[gpu] for gpu in self.holdings if gpu in limits}
+
+    @property
+    def fullness(self) -> float:
+        """Return the part of its usable memory that the fullest GPU needs. Up to 1 fits."""
+        needs = collections.Counter(self.peaks) + self.workspaces
+        return max((needs[gpu] / room for gpu, room in self._rooms.items()), default=0.0)
+
+    @property
+    def fits(self) -> bool:
+        return self.fullness <= 1
+
+    def growth(self, fullness: float = 1.0, among: Collection[str] = ()) -> float:
+        """Return the factor on the batch at which a GPU, or one `among` those, gets so full."""
+        factors = (
+            self._timeline.growth(gpu, fullness * room, self.workspaces[gpu])
+            for gpu, room in self._rooms.items()
+            if not among or gpu in among
+        )
+        return min(factors, default=math.inf)
+
+    def _inputs(self) -> Iterator[Launch]:
+        layout = self.plan.layout
+        for tensor in self.program.trace.stand_ins.placeholders:
+            size = self.size(Slot(tensor.name, None, layout.host))
+            sizes = [(layout.host, size)]
+            if len(layout.slices) == len(layout.devices) and prefetch.is_worthwhile(tensor, size):
+                # Each GPU holds the next batch's rows too.
+                pairs = zip(layout.devices, self.slices.held, strict=True)
+                sizes += [(on, size * n // self.slices.rows) for on, n in pairs if is_gpu(on)]
+            for i, (device, own) in enumerate(sizes):
+                result = Result((tensor.name, i), own, Purpose(ACTIVATIONS), grows=True)
+                yield Launch(device, [], [result])
 
     def _resident(self) -> dict[str, Holdings]:
         layout, template = self.plan.layout, self._template
         held = {device: Holdings() for device in ("CPU:0", layout.host, *layout.devices)}
         trained = set(map(id, template.trainable_weights))
         for variable in layer_traits.variables_of(template):
-            own = held[self._lowered.target.owner_of(variable)]
+            own = held[self.target.owner_of(variable)]
             layer = self._layers.get(id(variable), "")
             own[Purpose(WEIGHTS, layer)] += bytes_of(variable)
             own[Purpose(OPTIMIZER, layer)] += self._slot_bytes(variable) * (id(variable) in trained)
@@ -127,10 +185,4 @@ class Estimate:
                 layer = self._layers.get(id(self._variables.get(parameter.variable)), "")
                 size = parameter.elements * item_size(parameter.wire)
                 held[device][Purpose(WEIGHTS, layer)] += size
-        for tensor in self.program.trace.stand_ins.placeholders:
-            size = self.size(Slot(tensor.name, None, layout.host))
-            held[layout.host][Purpose(ACTIVATIONS)] += size
-            if len(layout.slices) == len(layout.devices) and prefetch.is_worthwhile(tensor, size):
-                for gpu in filter(is_gpu, layout.devices):  # It holds the next batch's rows too.
-                    held[gpu][Purpose(ACTIVATIONS)] += size // len(self.slices.sizes)
         return held

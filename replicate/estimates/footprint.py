@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import tensorflow as tf
 
@@ -12,6 +12,7 @@ from replicate.estimates.lifetimes import Launch, Purpose, Result
 from replicate.ir.actions import Action, Primitive, Repack, Slot, SlotKind
 from replicate.ir.graph import Site, Subgraph, Transfer, Update, Way
 from replicate.ir.parameters import item_size
+from replicate.lowering.chunk_loop import ChunkLoop
 from replicate.lowering.concrete_shapes import ConcreteShapes
 from replicate.lowering.program import Program
 from replicate.plan import cost
@@ -23,6 +24,8 @@ _VIEWS = frozenset(
     "StopGradient".split()
 )
 _RESHUFFLES = frozenset("BroadcastTo Cast ConcatV2 Pad StridedSlice Transpose".split())
+_OF_CUDNN = ("Conv", "CudnnRNN", "DepthwiseConv")
+_CHUNKS_HELD = 3  # A loop holds about so many of its widest tensor's, and one more going back.
 _ALIGNMENT = 64  # bytes. A part of a tensor shares its memory only if it begins at a multiple.
 _TEMPORARIES = 2  # An update without XLA holds about so many times a weight's size.
 
@@ -32,12 +35,13 @@ class Footprint:
         self,
         program: Program,
         executable: Executable,
-        shapes: ConcreteShapes,
+        shapes: Callable[[int | None], ConcreteShapes],
         layers: Mapping[str, str],
     ) -> None:
-        """`layers` has the name of each weight's layer, by the name of its placeholder."""
+        """`shapes` gives a slice's, and `layers` the layer of each weight's placeholder."""
         self._program, self._executable, self._layers = program, executable, layers
         self._shapes, self._purposes = shapes, dict[str, Purpose]()
+        self._packed = executable.plan.packed_bytes().keys()
         self.size = cost.sized(executable.plan, self._own_size)
 
     def launches(self) -> Iterator[Launch]:
@@ -53,8 +57,29 @@ class Footprint:
                 yield Launch(action.device, [*held, *sending.pop(action.device, [])])
 
     def _own_size(self, slot: Slot) -> int:
-        is_control = slot.kind is SlotKind.CONTROL
-        return 0 if is_control else self._shapes.bytes(slot.name, slot.part is not None)
+        return 0 if slot.kind is SlotKind.CONTROL else self._bytes(slot.name, slot.part)
+
+    def _bytes(self, name: str, part: int | None) -> int:
+        return self._shapes(part).bytes(name, part is not None)
+
+    def _grows(self, name: str) -> bool:
+        """Tell whether it has rows. On paper no other length is open."""
+        if name in self._packed or ":" not in name:
+            return False
+        return not self._program.trace.graph.get_tensor_by_name(name).shape.is_fully_defined()
+
+    def workspaces(self) -> collections.Counter[str]:
+        """Return each device's allowance for cuDNN: all that its largest such op reads and writes.
+
+        That lets the op change the layout of each. cuDNN takes a slower way if it has less.
+        """
+        found = collections.Counter[str]()
+        for action in self._executable.plan.actions:
+            own = self._program.operations(action.work) if isinstance(action.work, Subgraph) else []
+            for op in (op for op in own if op.type.startswith(_OF_CUDNN)):
+                size = sum(self._bytes(t.name, action.part) for t in (*op.inputs, *op.outputs))
+                found[action.device] = max(found[action.device], size)
+        return found
 
     def _of(self, action: Action) -> Iterator[Launch]:
         work, device = action.work, action.device
@@ -80,7 +105,8 @@ class Footprint:
     def _result(self, slot: Slot, source: Slot, is_view: bool = False) -> Result:
         purpose = self._purpose(slot.name) or self._purpose(source.name)
         self._purposes[slot.name] = purpose = purpose or Purpose(ACTIVATIONS)
-        return Result(slot, 0 if is_view else self.size(slot), purpose, [source] * is_view)
+        size = 0 if is_view else self.size(slot)
+        return Result(slot, size, purpose, [source] * is_view, self._grows(slot.name))
 
     def _purpose(self, name: str) -> Purpose | None:
         if parameter := self._program.parameters.get(name):
@@ -106,7 +132,8 @@ class Footprint:
         A product reads a transposed matrix in place. A sum or a transpose may have nothing to do.
         """
         if op.type == "Sum":
-            return self._shapes.of(op.inputs[0].name) == self._shapes.of(op.outputs[0].name)
+            shapes = self._shapes(None)
+            return shapes.of(op.inputs[0].name) == shapes.of(op.outputs[0].name)
         if op.type == "Transpose":
             axes = op.inputs[1]
             if axes.op.type == "InvertPermutation":  # The gradient of an idle transpose is idle.
@@ -122,7 +149,7 @@ class Footprint:
         outer = {value.name: slot for value, slot in zip(values, slots, strict=True)}
         operations, layer = self._program.operations(subgraph), ""
         readers = collections.Counter(n for op in operations for n in {t.name for t in op.inputs})
-        compiled, sliced = self._executable.kernels[subgraph].compiled, action.part is not None
+        compiled = self._executable.kernels[subgraph].compiled
 
         def key(tensor: tf.Tensor) -> Hashable:
             return outer.get(tensor.name) or (action, tensor.name)
@@ -146,9 +173,23 @@ class Footprint:
                     shares = reads[i : i + 1] if op.type in _VIEWS else reads
                     results.append(Result(key(tensor), 0, purpose, shares))
                 else:
-                    size = self._shapes.bytes(tensor.name, sliced)
-                    results.append(Result(key(tensor), size, purpose))
+                    size, grows = self._bytes(tensor.name, action.part), self._grows(tensor.name)
+                    results.append(Result(key(tensor), size, purpose, grows=grows))
+            if loop := self._program.chunk_loops.get(op.name):
+                results = list(self._of_loop(action, loop, op, results))
             yield Launch(action.device, reads, results, _may_overwrite(op))
+
+    def _of_loop(
+        self, action: Action, loop: ChunkLoop, op: tf.Operation, results: list[Result]
+    ) -> Iterator[Result]:
+        """Yield its results, which are held twice as they are put together, and its chunks."""
+        for tensor, result in zip(op.outputs, results, strict=True):
+            shaped = loop.shaped.get(tensor.name, tensor)
+            size = self._bytes(shaped.name, action.part) // shaped.dtype.size * tensor.dtype.size
+            yield (own := result._replace(size=size, grows=self._grows(shaped.name)))
+            yield own._replace(key=(result.key, "parts"))
+        chunk = min(self._program.chunk_limits.chunk, self._bytes(loop.widest.name, action.part))
+        yield Result((action, op.name), (_CHUNKS_HELD + loop.order) * chunk, results[0].purpose)
 
 
 def _may_overwrite(op: tf.Operation) -> bool:

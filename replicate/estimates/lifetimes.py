@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 
 class Purpose(NamedTuple):
@@ -24,6 +25,7 @@ class Result(NamedTuple):
     size: int
     purpose: Purpose
     shares: Sequence[Hashable] = ()
+    grows: bool = False  # with the batch
 
 
 class Launch(NamedTuple):
@@ -44,29 +46,45 @@ class _Buffer:
     last: int
 
 
-def peaks(
-    launches: Sequence[Launch], resident: Mapping[str, Holdings], kept: Iterable[Hashable] = ()
-) -> dict[str, Holdings]:
-    """Return what each device holds when it is fullest.
+class Timeline:
+    """What each device holds, from launch to launch."""
 
-    `resident` is held all along, and the results in `kept` are held to the end.
-    """
-    buffers = _lifetimes(launches, kept)
-    changes: dict[str, list[int]] = collections.defaultdict(lambda: [0] * (len(launches) + 2))
-    for buffer in buffers:
-        changes[buffer.device][buffer.first] += buffer.result.size
-        changes[buffer.device][buffer.last + 1] -= buffer.result.size
-    fullest = {device: _highest_sum(own) for device, own in changes.items()}
-    found = {device: Holdings(resident.get(device, {})) for device in (*resident, *changes)}
-    for buffer in buffers:
-        if buffer.first <= fullest[buffer.device] <= buffer.last:
-            found[buffer.device][buffer.result.purpose] += buffer.result.size
-    return found
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        resident: Mapping[str, Holdings],
+        kept: Iterable[Hashable] = (),
+    ) -> None:
+        """`resident` is held all along, and the results in `kept` are held to the end."""
+        self._buffers, self._resident = _lifetimes(launches, kept), resident
+        # For each device, the bytes that do not grow with the batch, and those that do.
+        changes: dict[str, np.ndarray] = collections.defaultdict(
+            lambda: np.zeros((2, len(launches) + 2), "int64")
+        )
+        for device, held in resident.items():
+            changes[device][0, 0] = held.total()
+        for buffer in self._buffers:
+            own = changes[buffer.device][int(buffer.result.grows)]
+            own[buffer.first] += buffer.result.size
+            own[buffer.last + 1] -= buffer.result.size
+        self._held = {device: own.cumsum(1) for device, own in changes.items()}
 
+    def peaks(self) -> dict[str, Holdings]:
+        """Return what each device holds when it is fullest."""
+        fullest = {device: held.sum(0).argmax() for device, held in self._held.items()}
+        found = {device: Holdings(self._resident.get(device, {})) for device in self._held}
+        for buffer in self._buffers:
+            if buffer.first <= fullest[buffer.device] <= buffer.last:
+                found[buffer.device][buffer.result.purpose] += buffer.result.size
+        return found
 
-def _highest_sum(changes: list[int]) -> int:
-    sums = list(itertools.accumulate(changes))
-    return sums.index(max(sums))
+    def growth(self, device: str, room: float, reserved: int = 0) -> float:
+        """Return the largest factor on the batch with which the device stays within the `room`.
+
+        The `reserved` bytes are needed all along, and grow with the batch too.
+        """
+        fixed, growing = self._held[device]
+        return max(float(np.min((room - fixed) / np.maximum(growing + reserved, 1))), 0.0)
 
 
 def _lifetimes(launches: Sequence[Launch], kept: Iterable[Hashable]) -> list[_Buffer]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from replicate._compat import tf_devices
 from replicate.driver.engine import Engine
-from replicate.driver.target import DEFAULT_ROWS, Retarget, Target, WeightPlaces, unchanged
+from replicate.driver.target import DEFAULT_ROWS, Retarget, Target, unchanged
 from replicate.emit import errors
 from replicate.emit.errors import OutOfMemory, is_for_want_of_memory
 from replicate.estimates import paper
@@ -21,6 +21,7 @@ from replicate.lowering.stage_cuts import CannotCut
 from replicate.parameters.owners import bytes_of
 from replicate.util import devices, units, waiting
 
+_INEXACT = ", but batch norm then gives another result"
 _MOST_LAYERS, _MOST_SETTINGS = 3, 4
 
 
@@ -99,7 +100,7 @@ def _lines(
             "A convolution or an RNN found no room. Its workspace is not in these figures, and "
             "shrinks with the number of samples that a GPU takes at once."
         )
-    elif is_gpu(device) and paper.fits(found):
+    elif is_gpu(device) and found.fits:
         yield "That should fit. Another model, program or large tensor may be holding memory."
     work = work.with_rows(found.slices.rows)
     if settings := _settings_that_fit(engine, target, work, found, device):
@@ -125,14 +126,17 @@ def _settings_that_fit(
 ) -> list[str]:
     """Return single changes that fit. If there are none, try each with `recompute` as well."""
 
+    is_exact = not present.program.trace.recorder.normalized
+
     def lines(base: Target, prefix: str) -> Iterator[str]:
         for family in _changes(base, work, present.slices.held[0], device):
             for text, changed, own in family:
                 with contextlib.suppress(CannotCut):  # The model has too few layers for the stages.
                     found = paper.estimate_if_possible(engine, own, changed)
-                    if found and paper.fits(found) and found.peaks[device] < present.peaks[device]:
+                    if found and found.fits and found.peaks[device] < present.peaks[device]:
                         peak = max(found.peaks[on] for on in {device, *changed.layout.devices})
-                        yield f"  {prefix}{text}: about {units.size(peak)}"
+                        differs = is_exact and bool(found.program.trace.recorder.normalized)
+                        yield f"  {prefix}{text}: about {units.size(peak)}{_INEXACT * differs}"
                         break
 
     found = list(lines(target, ""))
@@ -156,11 +160,12 @@ def _changes(
 
     def laid_out(stages: int, micro_batches: int) -> Target:
         own = Layout(layout.host, devices.into_replicas(layout.devices, stages), micro_batches)
+        counted = dataclasses.replace(target, layout=own, auto_micro_batches=False)
         if stages == layout.stages:
-            return dataclasses.replace(target, layout=own)
+            return counted
         counts = (len(own.replicas),) * len(target.replica_counts)
         return dataclasses.replace(
-            target, layout=own, stages=stages, replica_counts=counts, weights=WeightPlaces()
+            counted, stages=stages, replica_counts=counts, shares=None, stage_shares=None
         )
 
     if is_gpu(device):

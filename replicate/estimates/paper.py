@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from replicate._compat import keras_calls, keras_graphs, tf_devices, tf_graphs
+from replicate._compat import keras_calls, keras_graphs, tf_graphs
 from replicate.driver import calls
 from replicate.driver.calls import Call, Captures, Request, Writes
 from replicate.driver.engine import Engine, with_weights_placed
@@ -22,9 +22,10 @@ from replicate.tracing import scoring, trace, user_code
 from replicate.tracing.body import Body, Mode
 from replicate.tracing.tensors import Nest, placeholder_for, tensors_in
 from replicate.update import apply
+from replicate.util import limits
 from replicate.util.notices import logger
 
-_USABLE = 0.9  # of a GPU's memory, as its allocator leaves gaps
+_MOST_GUESSES = 4
 _SPECS = tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec
 
 
@@ -97,7 +98,7 @@ def estimate(
     Python code that has side effects is traced for it only with `may_add_effects`.
     """
     template, trains = engine.template, work.name == "train_step"
-    paper = dataclasses.replace(target or engine.target, on_paper=True)
+    paper = dataclasses.replace(engine.with_places_kept(target or engine.target), on_paper=True)
     paper = with_weights_placed(template, paper)
     trained = template.trainable_weights if trains else []
     request = Request(
@@ -128,18 +129,39 @@ def estimate(
 
 
 def estimate_if_possible(
-    engine: Engine, work: Workload | None, target: Target | None = None
+    engine: Engine,
+    work: Workload | None,
+    target: Target | None = None,
+    may_add_effects: bool = False,
 ) -> Estimate | None:
     try:
-        return estimate(engine, work, target) if work else None
+        return estimate(engine, work, target, may_add_effects) if work else None
     except CannotEstimate:
         logger.info("There is no estimate for '%s'.", engine.template.name, exc_info=True)
         return None
 
 
-def fits(found: Estimate) -> bool:
-    limits = tf_devices.memory_limits()
-    return all(size <= _USABLE * limits[on] for on, size in found.peaks.items() if on in limits)
+def largest_batch(engine: Engine, work: Workload, found: Estimate) -> int:
+    """Return the most rows that fit under the estimate's settings, which may be none.
+
+    Each guess takes memory to grow in step with the rows, and is checked, as it may grow faster.
+    """
+    target = found.target
+    known = found.slices.rows if found.fits else 0
+    for _ in range(_MOST_GUESSES):
+        rows = _with_slices_of(target, int(max(found.slices.sizes) * found.growth()))
+        if rows <= known:
+            break
+        if (found := estimate(engine, work.with_rows(rows), target)).fits:
+            return rows
+    return known
+
+
+def _with_slices_of(target: Target, rows: int) -> int:
+    """Return the size of the batch whose largest slice has so many rows."""
+    shares = target.shares or [1.0] * sum(target.replica_counts)
+    total = int(rows * target.layout.micro_batches * sum(shares) / max(shares))
+    return min(total, limits.MOST["batch_size"])
 
 
 def _lower(engine: Engine, request: Request, body: Body) -> Lowered:
@@ -165,6 +187,11 @@ def _lowered(engine: Engine, work: Workload, request: Request) -> Lowered:
         return keras_calls.call_as_keras_does(template, x, request.mode.differentiated)
 
     try:
+        if work.name == "predict_step":  # Its outputs are needed whole.
+            alone = dataclasses.replace(request, mode=request.mode._replace(outputs_only=True))
+            return _lower(
+                engine, dataclasses.replace(alone, captures={}), Body(template, outputs, (x,))
+            )
         return _of_sum(engine, outputs, x, request)
     except trace.Untraceable:  # Its own step may call it on something other than the batch.
         if getattr(type(template), work.name) is getattr(keras.Model, work.name):

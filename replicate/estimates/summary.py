@@ -2,12 +2,14 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import keras
 
 from replicate._compat import keras_graphs, tf_devices
 from replicate.driver import explain
 from replicate.driver.engine import Engine
-from replicate.driver.target import DEFAULT_ROWS
+from replicate.driver.target import DEFAULT_ROWS, Target
 from replicate.estimates import paper
 from replicate.estimates.estimate import Estimate
 from replicate.ir.graph import Site, Step, Subgraph, Transfer
@@ -18,31 +20,59 @@ from replicate.parameters import owners
 from replicate.plan import cost
 from replicate.tracing.spans import Role
 from replicate.util import units
+from replicate.util.notices import logger
+
+Estimator = Callable[[paper.Workload], Estimate]
 
 
-def describe(engine: Engine, work: paper.Workload | None) -> str:
+def describe(engine: Engine, work: paper.Workload | None, estimate: Estimator) -> str:
     """`work` is the last training step, or else one on the inputs that the template declares."""
-    layout, batch = engine.target.layout, engine.target.batch_size or (work and work.rows)
-    slices, micro = engine.target.slices(batch or DEFAULT_ROWS), layout.micro_batches
-    own = [slices.sizes[i] for i in slices.own]
-    lines = [_owners(engine)]
+    batch = engine.target.batch_size or (work and work.rows)
+    work = work and work.with_rows(batch or DEFAULT_ROWS)
+    try:
+        found = work and estimate(work)
+    except paper.CannotEstimate:
+        logger.info("There is no estimate for '%s'.", engine.template.name, exc_info=True)
+        found = None
+    target = found.target if found and engine.target.has_choices else engine.target
+    layout, slices = target.layout, target.slices(batch or DEFAULT_ROWS)
+    micro, shares = layout.micro_batches, target.shares or [1.0] * sum(target.replica_counts)
+    lines = [_owners(engine.template, target)]
     for i, devices in enumerate(layout.replicas):
-        rows = f"{sum(own[i * micro : (i + 1) * micro])} of {batch} rows"
+        start = slices.own[i * micro]
+        rows = f"{sum(slices.sizes[start : start + micro])} of {batch} rows"
         if not batch:
-            rows = f"1/{len(slices.sizes) // micro} of the rows"
+            rows = f"{shares[start // micro]:g}/{sum(shares):g} of the rows"
         rows += f", in {micro} micro-batches" if micro > 1 else ""
         lines.append(f" Replica {i} on {', '.join(devices)}: {rows}")
-    found = paper.estimate_if_possible(engine, work and work.with_rows(slices.rows))
+    if target.recompute and not engine.asked.recompute:
+        lines.append(" With `recompute`, as it would not fit without")
     if not found or not work:
         return "\n".join([*lines, " The plan will be known after the first training step."])
     lines += [" A training step:", *(f"   {line}" for line in _steps(found.program, found.plan))]
+    if count := sum(not loop.order for loop in found.program.chunk_loops.values()):
+        lines.append(f"   Parts that take a few positions of a sequence at a time: {count}")
     if micro > 1:
         held = (f"{cost.micro_batches_held(found.plan, d)} on {d}" for d in layout.replicas[0])
         lines.append(f" Micro-batches held at once: {', '.join(held)}")
     size = f"{slices.rows} rows{'' if batch else ' (a guess)'}"
     size += f" of length {DEFAULT_ROWS} (a guess)" if work.has_open_length else ""
     lines.append(f" Estimates for a batch of {size}:")
-    return "\n".join([*lines, *(f"   {line}" for line in _sizes(engine, found))])
+    estimates = [*_sizes(engine, found), *_verdict(engine, work, found)]
+    return "\n".join([*lines, *(f"   {line}" for line in estimates)])
+
+
+def _verdict(engine: Engine, work: paper.Workload, found: Estimate) -> Iterator[str]:
+    if not tf_devices.memory_limits().keys() & found.peaks.keys():
+        return
+    if workspace := max(found.workspaces.values(), default=0):
+        yield f"Allowance for cuDNN's workspace, besides the peak: {units.size(workspace)}"
+    rows = paper.largest_batch(engine, work, found)
+    verdict = "The batch fits." if found.fits else "The batch does not fit."
+    if rows:
+        yield f"{verdict} The largest that would, with these settings, has about {rows} rows."
+    else:
+        yield f"{verdict} With these settings, no batch would."
 
 
 def _sizes(engine: Engine, found: Estimate) -> Iterator[str]:
@@ -64,13 +94,13 @@ def _sizes(engine: Engine, found: Estimate) -> Iterator[str]:
         yield f"Kept on the devices until assigned: {units.size(kept)} of weights"
 
 
-def _owners(engine: Engine) -> str:
-    if not engine.target.spread:
-        until = ', unless "auto" moves them' if engine.target.auto else ""
-        return f" Weights and optimizer on {engine.host}{until}"
+def _owners(template: keras.Model, target: Target) -> str:
+    if not target.spread:
+        until = ', unless "auto" moves them' if target.auto else ""
+        return f" Weights and optimizer on {target.layout.host}{until}"
     held: dict[str, int] = collections.Counter()
-    for weight in engine.template.weights:
-        held[engine.target.home_of(weight)] += owners.bytes_of(weight)
+    for weight in template.weights:
+        held[target.home_of(weight)] += owners.bytes_of(weight)
     shares = ", ".join(f"{units.size(size)} on {device}" for device, size in sorted(held.items()))
     return f" Weights spread, each with its optimizer slots: {shares}"
 

@@ -66,7 +66,8 @@ class Generator:
                     return template.generate_step(inputs, stops)
             replicas = self._replicas(inputs, stops)
             rows = tensors_in(inputs)[0].shape[0]
-            counts = tuple(count for count in slice_sizes(rows, len(replicas), 1) if count)
+            shares = engine.target.own_shares if replicas[1:] else None
+            counts = tuple(filter(None, slice_sizes(rows, len(replicas), shares=shares)))
             if (key := (stops, counts)) not in self._functions:
                 by_slice = functools.partial(self._by_slice, stops, counts, replicas)
                 self._functions[key] = tf.function(by_slice, autograph=False)

@@ -240,6 +240,11 @@ class Backward:
     def of_op(
         self, op: tf.Operation, seeds: list[Gradient | None], group: Group
     ) -> list[Gradient | None]:
+        if loop := self._program.chunk_loops.get(op.name):
+            wanted = [tensor.name in self._reached for tensor in op.inputs]
+            backward, made, terms = loop.gradient(op, seeds, wanted)
+            self._program.chunk_loops[made.name] = backward
+            return terms
         if op.type in ("Mean", "Sum") and (spread := _of_reduction(op, seeds[0])) is not None:
             return [spread, None]
         if op.type != "IdentityN" or not tf_gradients.has_custom_gradient(op):

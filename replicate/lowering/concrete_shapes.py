@@ -62,8 +62,10 @@ class ConcreteShapes:
         return tf.TensorShape([*shape[:axis], length, *shape[axis + 1 :]])
 
     def _infer(self, subgraph: Subgraph) -> None:
-        operations = self._program.operations(subgraph)
+        every, loops = self._program.operations(subgraph), self._program.chunk_loops
+        operations = [op for op in every if op.name not in loops]  # Their results are reshaped.
         names = [value.name for value in subgraph.inputs if not value.is_control]
+        names += [tensor.name for op in every if op.name in loops for tensor in op.outputs]
         definition = tf.compat.v1.GraphDef(versions=self._graph.graph_def_versions)
         if any(op.type in ops.CONTAINERS for op in operations):
             definition.library.CopyFrom(self._library)

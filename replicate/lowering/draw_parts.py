@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from replicate.ir import symbolic
 from replicate.ir.placements import Shard
+from replicate.lowering.chunk_loop import Chunk
+from replicate.sharding.positions import Positions
 from replicate.sharding.strategies import Form, OpStrategy
 from replicate.tracing import draws
 from replicate.tracing.draws import Draw, Numbers
@@ -52,6 +54,38 @@ def made(
     return tf.ensure_shape(part, output.shape)
 
 
+def of_chunk(draw: Draw, own: Positions, chunk: Chunk, rows: Window, numbers: Numbers) -> tf.Tensor:
+    """Make a chunk of a slice's part of a draw whose numbers come in order.
+
+    It is a range of those for each index before the positions, such as each head of each row.
+    """
+    lengths, dtype = tf.unstack(tf.cast(draw.arguments["shape"], tf.int32)), draw.arguments["dtype"]
+    passes = lengths[own.axis] // tf.maximum(chunk.total * own.inner, 1)
+    before = math.prod(lengths[: own.axis], start=passes)
+    behind = math.prod(lengths[own.axis + 1 :], start=tf.constant(own.inner))
+    first = rows.first * _for_each_row(before, rows)
+    size = chunk.size * behind
+
+    def a_range(index: tf.Tensor) -> tf.Tensor:
+        turn, total, offset, step = (
+            tf.cast(n, tf.int64) for n in (index, chunk.total, chunk.start, behind)
+        )
+        return _of_range(draw, ((first + turn) * total + offset) * step, size, dtype, numbers)
+
+    spec = tf.TensorSpec([None], dtype)
+    ranges = tf.map_fn(a_range, tf.range(before), parallel_iterations=1, fn_output_signature=spec)
+    lengths[own.axis] = passes * chunk.size * own.inner
+    return tf.reshape(ranges, lengths)
+
+
+def _of_range(
+    draw: Draw, start: tf.Tensor, size: tf.Tensor, dtype: tf.DType, numbers: Numbers
+) -> tf.Tensor:
+    lead = start % _WORDS
+    longer = _skipping(draw, start - lead, dtype).but(shape=tf.stack([size + _WORDS - 1]))
+    return _from(longer.made(numbers), lead, size)
+
+
 def _skipping(draw: Draw, elements: tf.Tensor, dtype: tf.DType) -> Draw:
     """Return the draw that begins so many elements on. They must fill whole counts."""
     counts = elements // (_WORDS // 2 if dtype.size == 8 else _WORDS)
@@ -77,9 +111,7 @@ def _of_elements(
     start = rows.first * (each if isinstance(each, int) else _for_each_row(size, rows))
     if each is not None and symbolic.divided(each, _WORDS) is not None:
         return _skipping(draw, start, dtype).made(numbers)
-    lead = start % _WORDS
-    longer = _skipping(draw, start - lead, dtype).but(shape=tf.stack([size + _WORDS - 1]))
-    return tf.reshape(_from(longer.made(numbers), lead, size), shape)
+    return tf.reshape(_of_range(draw, start, size, dtype, numbers), shape)
 
 
 def _of_paired_rows(draw: Draw, output: tf.Tensor, rows: Window) -> tf.Tensor:

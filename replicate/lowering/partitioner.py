@@ -71,11 +71,20 @@ class Partitioner:
 
     def _replace(self, op: tf.Operation, outputs: list[tf.Tensor]) -> None:
         for old, new in zip(op.outputs, outputs, strict=True):
-            new.set_shape(old.shape)
-            self._replaced[old.name], self.shapes[new.name] = new, self.shapes[old.name]
-            self._take_over(new.op, op)
+            self._replace_tensor(old, new)
 
-    def _take_over(self, new: tf.Operation, old: tf.Operation) -> None:
+    def substitute(self, old: tf.Tensor, new: tf.Tensor) -> None:
+        """Put a tensor in the place of a traced one, after the partition."""
+        self._replace_tensor(old, new)
+        tf_graphs.redirect_readers(old, new)
+
+    def _replace_tensor(self, old: tf.Tensor, new: tf.Tensor) -> None:
+        new.set_shape(old.shape)
+        self._replaced[old.name], self.shapes[new.name] = new, self.shapes[old.name]
+        self.take_over(new.op, old.op)
+
+    def take_over(self, new: tf.Operation, old: tf.Operation) -> None:
+        self._trace.positions[new.name] = self._trace.positions[old.name]
         if old.name in self.places:
             self.places[new.name] = self.places[old.name]
         self.strategies[new.name] = self.strategies[old.name]
@@ -114,7 +123,7 @@ class Partitioner:
         made = trace.graph.get_operations()[start:]
         for new in made:
             if new.inputs:  # Any subgraph may repeat a constant.
-                self._take_over(new, op)
+                self.take_over(new, op)
         self._rebuilt[op.name] = made
         self._replace(op, outputs)
 

@@ -14,6 +14,10 @@ from replicate._compat import tf_graphs
 from replicate.ir import symbolic
 from replicate.ir.graph import Group, Move, Node, Site, Step, Subgraph, Value, Way
 from replicate.ir.parameters import ParameterInfo
+from replicate.lowering import chunk_regions
+from replicate.lowering.chunk_loop import ChunkLoop
+from replicate.lowering.chunk_regions import ChunkLimits
+from replicate.lowering.chunks import ChunkedRegion
 from replicate.lowering.partitioner import Partitioner
 from replicate.lowering.weight_uses import Uses, WeightTraffic
 from replicate.lowering.work import Work
@@ -39,14 +43,21 @@ class Program:
         stage_ends: Sequence[int],
         traffic: WeightTraffic,
         numbers: Numbers,
+        chunk_limits: ChunkLimits,
     ) -> None:
         """`stage_ends` are positions in the trace. The trace's graph is edited in place."""
         self.trace, self.stage_ends, given = trace, stage_ends, sharding.results
         self.numbers, self.partitioner = numbers, Partitioner(trace, sharding, numbers)
         self.specs, self.strategies = sharding.specs, self.partitioner.strategies
         origins, earlier = _lineage(trace, given)
+        regions = chunk_regions.find(trace, sharding, [*given, *origins.values()], chunk_limits)
+        self.chunk_limits, self.chunk_loops = chunk_limits, dict[str, ChunkLoop]()  # by their ops
         with trace.graph.as_default(), tf.device(None):
             self.partitioner.partition()
+            for region in regions:
+                chunked = ChunkedRegion(region, trace, sharding, numbers)
+                op, loop = chunked.replace(self.partitioner, chunk_limits.chunk)
+                self.chunk_loops[op.name] = loop
             results = {tensor.name: self.partitioner.result(tensor) for tensor in given}
             self.results = [results[tensor.name] for tensor in given]
             read = {t.name: self.partitioner.as_it_is_read(t).name for t in origins.values()}
@@ -95,15 +106,16 @@ class Program:
         self.sections = {name: firsts.get(name, 0) for name in uses.first_reads()}
         self._values.clear()
 
-    def suits(self, traffic: WeightTraffic) -> bool:
-        """Tell whether it would be cut in the same way for that traffic."""
+    def suits(self, traffic: WeightTraffic, chunk_limits: ChunkLimits) -> bool:
+        """Tell whether it would be cut in the same way for that traffic, and those limits."""
 
         def what_matters(own: WeightTraffic) -> WeightTraffic:
             away = tuple(pair for pair in own.away if pair[0] in self._read_on_owners)
             fewest = max(own.fewest, len(self._section_starts) + 1)
             return own._replace(away=away, fewest=fewest, rows=None)
 
-        return what_matters(traffic) == what_matters(self._traffic)
+        is_chunked_alike = chunk_limits == self.chunk_limits
+        return is_chunked_alike and what_matters(traffic) == what_matters(self._traffic)
 
     def _place(self, name: str) -> Place:
         site, position = self.partitioner.places[name]
@@ -119,9 +131,10 @@ class Program:
         """Estimate a rough time for each op on the devices."""
         work, found = Work(self.partitioner.shapes, rows, rows), {}
         for op in map(self.trace.graph.get_operation_by_name, self._forward):
-            products = work.multiply_adds(op)
-            found[op.name] = cost.seconds(products, sum(map(work.bytes, op.outputs)))
-            found[op.name] += cost.LAUNCH * bool(products)
+            own = self.chunk_loops[op.name].stands_for if op.name in self.chunk_loops else [op]
+            products = sum(map(work.multiply_adds, own))
+            made = sum(work.bytes(tensor) for each in own for tensor in each.outputs)
+            found[op.name] = cost.seconds(products, made) + cost.LAUNCH * bool(products)
         return found
 
     @functools.cached_property

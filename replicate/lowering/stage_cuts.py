@@ -5,6 +5,7 @@ import collections
 import difflib
 import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -31,15 +32,20 @@ class CannotCut(ValueError):
     """The model cannot be divided into the stages that were asked for."""
 
 
-def stage_ends(
-    stages: int | Sequence[str], rows: int, capacity: Capacity, trace: Trace, sharding: Sharding
-) -> list[int]:
-    """Return where each stage but the last ends. There may be fewer stages than were asked for.
+class Pipeline(NamedTuple):
+    """What the cuts depend on, besides the trace."""
 
-    `rows` is the size of a micro-batch, for the estimates of time and memory.
-    """
+    stages: int | Sequence[str]  # a count, or the layers to cut after
+    rows: int  # of a micro-batch, for the estimates of time and memory
+    capacity: Capacity
+    shares: Sequence[float] | None = None  # of the work, if the stages' devices differ
+
+
+def stage_ends(pipeline: Pipeline, trace: Trace, sharding: Sharding) -> list[int]:
+    """Return where each stage but the last ends. There may be fewer stages than were asked for."""
+    stages = pipeline.stages
     if isinstance(stages, int):
-        return _balanced_ends(stages, rows, capacity, trace, sharding) if stages > 1 else []
+        return _balanced_ends(stages, pipeline, trace, sharding) if stages > 1 else []
     calls = {name: _last_calls(name, trace) for name in stages}
     found = [name for name in stages if calls[name]]
     stops = sorted(max(span.stop for span in calls[name]) for name in found)
@@ -61,10 +67,18 @@ def around_weights(ends: list[int], stages: Mapping[Hashable, int], trace: Trace
     return sorted(moved)
 
 
-def _balanced_ends(
-    stages: int, rows: int, capacity: Capacity, trace: Trace, sharding: Sharding
-) -> list[int]:
+def layers_before(ends: Sequence[int], trace: Trace) -> tuple[str, ...] | None:
+    """Return the names that cut just before those positions, if each stage then has a layer."""
+    calls = {span.path: span for span in trace.recorder.spans[1:]}.values()
+    before = ([span for span in calls if span.stop <= end] for end in ends)
+    last = [max(own, key=lambda span: span.stop) for own in before if own]
+    names = tuple(dict.fromkeys(span.path for span in last))
+    return names if len(names) == len(ends) else None
+
+
+def _balanced_ends(stages: int, pipeline: Pipeline, trace: Trace, sharding: Sharding) -> list[int]:
     """Cut between layers or blocks, or before a product in a layer that also calls others."""
+    rows, capacity = pipeline.rows, pipeline.capacity
     work = Work({name: spec.shape for name, spec in sharding.specs.items()}, rows, rows)
     position, layers = trace.positions, _innermost_layers(trace)
     sites = {name: strategy.site for name, strategy in sharding.strategies.items()}
@@ -76,7 +90,8 @@ def _balanced_ends(
     products = (op for op in operations if trace.op_spans[op.name] not in innermost)
     loose = {position[op.name] for op in products if ops.is_heavy(op)}
     loose |= {at for (_, number), at in trace.recorder.blocks.starts.items() if number}
-    starts = sorted([*(span.start for span in layers), *loose])[1:]
+    # Cuts that "auto" has measured for must have names, by which they can be pinned.
+    starts = sorted([*(span.start for span in layers), *(() if pipeline.shares else loose)])[1:]
     seconds, memory, activations, changes = np.zeros((4, len(starts) + 2))
     for op in operations:
         item = bisect.bisect_right(starts, position[op.name])
@@ -99,7 +114,8 @@ def _balanced_ends(
         activations[-2] += _FOR_THE_LOSS * sum(map(work.bytes, tensors_in(trace.outputs)))
         held = weights + activations * min(1, _SAVED * weights.sum() / (activations.sum() or 1))
         loads, widths = held / held.sum(), widths / (stages * (widths.max() or 1) * 2)
-    ends = balance(loads[:-1], widths[:-1], min(stages, len(starts) + 1))
+    shares = (pipeline.shares or [1.0] * stages)[: len(starts) + 1]
+    ends = balance(loads[:-1], widths[:-1], shares)
     return [starts[end - 1] for end in ends]
 
 

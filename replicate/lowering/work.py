@@ -21,6 +21,7 @@ class Work:
     shapes: Mapping[str, Shape | None]
     rows: int
     own: int
+    length: int = UNKNOWN_LENGTH
 
     def bytes(self, tensor: tf.Tensor) -> int:
         return self.elements(tensor) * tensor.dtype.size
@@ -31,7 +32,7 @@ class Work:
         if isinstance(total, int):
             return total
         powers = collections.Counter(name == symbolic.BATCH for name in total.names)
-        count = total.factor * UNKNOWN_LENGTH ** powers[False] * self.rows ** powers[True]
+        count = total.factor * self.length ** powers[False] * self.rows ** powers[True]
         return math.ceil(count * (self.own / self.rows if powers[True] else 1))
 
     def multiply_adds(self, op: tf.Operation) -> int:

@@ -26,6 +26,7 @@ from replicate.parameters.optimizer_state import training_variables
 from replicate.saving import checkpoints, old_weights, savers
 from replicate.steps import methods, routing
 from replicate.tracing.tensors import tensors_in
+from replicate.tuning import search
 from replicate.update.apply import take_over_optimizers
 from replicate.util import changes, devices
 from replicate.util.devices import check_no_strategy
@@ -139,7 +140,8 @@ class ParallelModel(ParallelTrainer):
         self.template.summary(*args, **kwargs)
         given = inspect.signature(keras.Model.summary).bind_partial(self, *args).arguments
         work = self._steps.last_training() or paper.declared(self._engine, self._steps.jit_compile)
-        ({**given, **kwargs}.get("print_fn") or print)(describe(self._engine, work))
+        text = describe(self._engine, work, functools.partial(search.estimate, self._engine))
+        ({**given, **kwargs}.get("print_fn") or print)(text)
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         """Save the template. A crash or a full disk leaves the earlier file whole."""
@@ -195,6 +197,8 @@ def _restore(template: keras.Model, saved: dict[str, Any], jit_compile: bool | s
     layout = Layout(**saved["layout"])
     for device in (layout.host, *layout.devices):
         devices.find(device)
+    if process_group().count == 1 and len(saved.get("shares") or ()) != len(layout.replicas):
+        saved = {**saved, "shares": None}  # Those were a cluster's.
     parallel = wrap(template, Options(**{**saved, "layout": layout}))
     parallel.jit_compile = jit_compile
     return parallel

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -12,19 +12,19 @@ import tensorflow as tf
 from replicate._compat import keras_calls, keras_training
 from replicate.driver.calls import Request
 from replicate.driver.engine import Engine
+from replicate.driver.target import Retarget, unchanged
 from replicate.estimates import out_of_memory, paper
 from replicate.feeding import borrowed_batches, lookahead
 from replicate.hub import generation
 from replicate.model.template_proxy import TemplateProxy
 from replicate.parameters import xla_support
-from replicate.parameters.optimizer_state import optimizers_of, place_training_state
+from replicate.parameters.optimizer_state import place_training_state
 from replicate.plan.omissions import Omit
 from replicate.saving.resume.fitting import resumable
 from replicate.steps import loops, methods, routing
 from replicate.steps.keras_steps import Steps
 from replicate.steps.step_function import StepFunction
-from replicate.tuning import auto
-from replicate.tuning.trials import Trial
+from replicate.tuning.auto import TunedStep, Tuner
 from replicate.util import waiting
 from replicate.util.devices import check_no_strategy
 
@@ -51,7 +51,7 @@ class ParallelTrainer(TemplateProxy):
         self._engine = engine
         with out_of_memory.explained(self._engine):
             self._engine.place_variables()
-        self._chosen_for: Hashable = None
+        self._tuner = Tuner(engine, self._forget_inference)
         self._compiled_as: keras.Metric | None = None
         self._steps = Steps(self._engine, jit_compile="auto")
         self._generator = generation.Generator(self._engine, jit_compile="auto")
@@ -148,6 +148,7 @@ class ParallelTrainer(TemplateProxy):
     def _wrap_step(self, kind: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         engine, steps, one_by_one = self._engine, self._steps, self.steps_per_execution == 1
         driven = StepFunction(engine, steps, f"{kind}_step", function)
+        tuned = self._tuned_step(kind) if engine.target.has_choices else None
 
         @functools.cache
         def untraced() -> Callable[[Any], Any]:
@@ -165,11 +166,12 @@ class ParallelTrainer(TemplateProxy):
                 return self._make_step_function(kind, force=True)(data)
             try:
                 with out_of_memory.explained(engine, work):
-                    chooses = kind == "train" and not driven.drive.specs and self._must_choose()
-                    if chooses or isinstance(data, lookahead.Watched):
+                    takes = tuned or isinstance(data, lookahead.Watched)
+                    if takes and kind != "predict":  # That is given a list.
                         data = lookahead.Taken(data, self.steps_per_execution)
-                    if chooses:
-                        driven = self._choose(data[0], data.element_spec)
+                    if tuned:
+                        with engine.lock:
+                            driven = tuned.step_for(data, getattr(data, "element_spec", None))
                     return driven(data)
             finally:
                 waiting.end()
@@ -186,26 +188,18 @@ class ParallelTrainer(TemplateProxy):
             setattr(self, name, current)
         return made
 
-    def _new_training_step(self, omit: Omit = Omit.NOTHING) -> StepFunction:
-        function = self._new_keras_function("train")
-        return StepFunction(self._engine, self._steps, "train_step", function, omit)
+    def _new_step(
+        self, kind: str, setting: Retarget = unchanged, omit: Omit = Omit.NOTHING
+    ) -> StepFunction:
+        function = self._new_keras_function(kind)
+        return StepFunction(self._engine, self._steps, f"{kind}_step", function, omit, setting)
 
-    def _what_is_trained(self) -> Hashable:
-        optimizers = tuple(map(type, optimizers_of(self.template)))
-        return optimizers, tuple(map(id, self.template.trainable_weights))
+    def _tuned_step(self, kind: str) -> TunedStep:
+        make = functools.partial(self._new_step, kind)
+        return TunedStep(self._tuner, self, self._steps, f"{kind}_step", make)
 
-    def _must_choose(self) -> bool:
-        return self._engine.target.auto and self._chosen_for != self._what_is_trained()
-
-    def _choose(self, batch: Any, spec: Any) -> StepFunction:
-        """Make the choices of `weights_device="auto"`, and return the training step."""
-        engine = self._engine
-        trial = Trial(self, batch, spec, engine.process_group)
-        work = self._steps.workload("train_step", batch)
-        step = auto.choose(engine, trial, work, self._new_training_step)
-        self.__dict__["_chosen_for"] = self._what_is_trained()
+    def _forget_inference(self) -> None:
         self.test_function = self.predict_function = None  # They read the weights where they were.
-        return step
 
     def _as_the_template_has(self, name: str) -> Callable[..., Any]:
         """Return Keras's method, or the template's override, whose `super()` goes to Keras's."""

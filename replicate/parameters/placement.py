@@ -1,7 +1,7 @@
 """Choose an owner for each of a model's weights."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import keras
@@ -16,6 +16,8 @@ from replicate.parameters.wide_layers import Capacity
 T = TypeVar("T", bound=Hashable)
 _WITH_SLOTS, _TEMPORARIES = 3, 3  # These are multiples of a weight's size, under Adam.
 _LARGER = 16  # A weight is at least so many times the size of those that go with it.
+_AMPLE = 0.25  # of a GPU's memory. While the weights take less, it does not matter who has more.
+_ALIKE = 1.1  # Equal cards differ so much in memory, as when one drives a display.
 _FOR_WEIGHTS = 0.75  # of a GPU's memory. The rest is left for activations.
 
 
@@ -34,6 +36,8 @@ class Spreader:
     layout: Layout
     capacity: Capacity
     moves_tables: bool
+    shares: Sequence[float] | None  # of each replica
+    memory: Mapping[str, int]  # of each GPU
 
     def owners(self, model: keras.Model, stages: Mapping[Hashable, int], before: Owners) -> Owners:
         """Add the weights that had no owner. One that `stages` has goes to its stage."""
@@ -61,8 +65,20 @@ class Spreader:
             new = {key: w for key, w in new.items() if w.trainable or (is_sole and key in stages)}
         sizes = {key: bytes_of(weight) for key, weight in new.items()}
         chosen.update(self._of_tables(tables, sum(sizes.values()), loads))
-        shared = share_out(sizes, stages, layout, loads)
+        portions = self._portions(sum(sizes.values()) + sum(loads.values()))
+        shared = share_out(sizes, stages, layout, loads, portions)
         return chosen | {key: (new[key], owner) for key, owner in shared.items()}
+
+    def _portions(self, total: int) -> dict[str, float]:
+        """Return how to divide so many bytes of weights: as the batch is, or else by memory."""
+        layout, shares = self.layout, self.shares or [1.0] * len(self.layout.replicas)
+        found = {on: n for n, own in zip(shares, layout.replicas, strict=True) for on in own}
+        memory = {on: float(self.memory.get(on, self.capacity.total)) for on in found}
+        each = _WITH_SLOTS * total / sum(found.values())
+        if all(each * found[on] <= _AMPLE * memory[on] for on in found):
+            return found
+        is_alike = max(memory.values()) <= _ALIKE * min(memory.values())
+        return dict.fromkeys(found, 1.0) if is_alike else memory
 
     def _held_back(self, layer: keras.Layer) -> list[keras.Variable]:
         """Return the layer's weights that are not shared out with the others."""
@@ -100,9 +116,13 @@ class Spreader:
 
 
 def share_out(
-    sizes: Mapping[T, int], stages: Mapping[Hashable, int], layout: Layout, loads: dict[str, int]
+    sizes: Mapping[T, int],
+    stages: Mapping[Hashable, int],
+    layout: Layout,
+    loads: dict[str, int],
+    portions: Mapping[str, float],
 ) -> dict[T, str]:
-    """Give each weight, from the largest down, to the device of its stage that holds the least.
+    """Give each weight, from the largest down, to the device of its stage with most portion left.
 
     A weight that is not in `stages` may go to any device. Its size is added to `loads`. A small
     one, such as a bias, goes with the large one before it. That saves copies and compiled updates.
@@ -119,6 +139,7 @@ def share_out(
     for party in sorted(parties, key=lambda own: -sizes[own[0]]):
         key = party[0]
         devices = [own[stages[key]] for own in layout.replicas] if key in stages else layout.devices
-        chosen |= dict.fromkeys(party, min(devices, key=loads.__getitem__))
+        fullness = {on: (loads[on] + sizes[key] / 2) / portions[on] for on in devices}
+        chosen |= dict.fromkeys(party, min(fullness, key=fullness.__getitem__))
         loads[chosen[key]] += sum(map(sizes.__getitem__, party))
     return chosen

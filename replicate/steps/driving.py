@@ -12,7 +12,7 @@ from replicate.driver import precompile
 from replicate.driver.batch_run import StepRecord
 from replicate.driver.calls import Writes
 from replicate.driver.engine import Engine
-from replicate.driver.target import Target
+from replicate.driver.target import Retarget, Target, unchanged
 from replicate.estimates import paper
 from replicate.feeding.prefetch import Prefetcher
 from replicate.feeding.weight_cache import CacheUser
@@ -37,11 +37,14 @@ class Drive:
     # If its batch is the short one at the end of an epoch, that has at most so many rows.
     short_rows: int | None = None
     omit: Omit = Omit.NOTHING
+    setting: Retarget = unchanged  # what "auto" has chosen for this kind of step alone
+    prefetcher: Prefetcher | None = None
     # This is called with the step's graph, just before each run of it.
     before_run: Callable[[tf.Graph], None] = lambda graph: None
     specs: Nest = None  # of the batch that was traced last
 
     def retarget(self, target: Target) -> Target:
+        target = self.setting(target)
         return dataclasses.replace(target, uncompiled=bool(self.short_rows), omit=self.omit)
 
 
@@ -49,12 +52,7 @@ class Runner:
     def __init__(self, engine: Engine, jit_compile: bool | str) -> None:
         self._engine, self._template, self._jit_compile = engine, engine.template, jit_compile
         self._driven = threading.local()
-        self.prefetchers: dict[str, Prefetcher] = {}
         self.graphs: dict[str, tf.Graph] = {}  # of each kind of step, the one that ran last
-
-    def forget(self, name: str) -> None:
-        target = self._engine.target
-        self.prefetchers[name] = Prefetcher(target.layout.devices, target.slices)
 
     @contextlib.contextmanager
     def driving(self, drive: Drive) -> Iterator[None]:
@@ -79,8 +77,8 @@ class Runner:
         """Tell whether Keras calls a graph for each batch, from Python."""
         return not self._template.run_eagerly and all(map(self._is_outermost, _WORDS))
 
-    def obstacle_to_prefetch(self) -> str:
-        layout = self._engine.target.layout
+    def obstacle_to_prefetch(self, setting: Retarget = unchanged) -> str:
+        layout = setting(self._engine.target).layout
         if not self._engine.target.policy.uses(Shortcut.PREFETCH):
             return Shortcut.PREFETCH.why_off
         if layout.stages > 1 or layout.micro_batches > 1 or not all(map(is_gpu, layout.devices)):
@@ -105,9 +103,10 @@ class Runner:
         waiting.begin(f"tracing the {_WORDS[name]} step")
         drive.specs = paper.specs_of(data)
         short = "this is the short batch at the end of an epoch" * bool(drive.short_rows)
-        record = StepRecord(obstacle_to_prefetch=short or self.obstacle_to_prefetch())
+        record = StepRecord(obstacle_to_prefetch=short or self.obstacle_to_prefetch(drive.setting))
         if self._is_outermost(name):
-            record.outermost, record.prefetched = graph, self.prefetchers[name].inputs(data)
+            record.outermost = graph
+            record.prefetched = drive.prefetcher.inputs(data) if drive.prefetcher else {}
         runs, graphs = record.runs, self.graphs
         with tf.init_scope(), tf.device("CPU:0"):
             nothing = tf.constant(0)

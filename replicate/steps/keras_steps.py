@@ -46,7 +46,6 @@ class Steps:
 
     def forget(self, name: str) -> None:
         self._captures.pop(name, None)
-        self.runner.forget(name)
         self._updates.clear()
 
     def workload(self, name: str, data: Nest) -> paper.Workload:
@@ -139,11 +138,13 @@ class Steps:
                 record = self.runner.begin_graph(drive, data)
                 if name == "train_step" and not drive.short_rows:
                     self.note_training_batch(drive.specs)
+                usual = self.last_training()
                 opened = (t for t in tensors_in(data) if t.shape[:1].as_list() == [None])
                 request = dataclasses.replace(
                     request,
                     retarget=drive.retarget,
                     most_rows=drive.short_rows,
+                    usual_rows=usual.rows if usual else None,
                     one_each=frozenset(map(id, opened) if drive.short_rows else ()),
                     record=record,
                 )

@@ -9,8 +9,10 @@ import tensorflow as tf
 
 from replicate._compat import keras_loops, tf_devices, tf_functions
 from replicate.driver.engine import Engine
+from replicate.driver.target import Retarget, unchanged
 from replicate.estimates import paper
 from replicate.feeding import local_rows, lookahead
+from replicate.feeding.prefetch import Prefetcher
 from replicate.feeding.weight_cache import CacheUser
 from replicate.plan.omissions import Omit
 from replicate.steps import loops, short_batches
@@ -36,15 +38,18 @@ class StepFunction:
         name: str,
         function: Callable[[Any], Any],
         omit: Omit = Omit.NOTHING,
+        setting: Retarget = unchanged,
     ) -> None:
         self._engine, self._steps, host = engine, steps, engine.host
-        self.drive = Drive(name, CacheUser(), omit=omit)
+        self.drive = Drive(name, CacheUser(), omit=omit, setting=setting)
         self._batches_in_a_step = engine.template.steps_per_execution
         self._placed = loops.step_on(host, function)
         self._by_spec = loops.on_one_batch(host, function, self._batches_in_a_step > 1)
         self._runner = runner = steps.runner
         self._takes_one_batch = runner.takes_one_batch()
-        self._prefetches = not runner.obstacle_to_prefetch()
+        if not runner.obstacle_to_prefetch(setting):
+            target = setting(engine.target)
+            self.drive.prefetcher = Prefetcher(target.layout.devices, target.slices)
         self._is_keras_graph = runner.has_stock_maker(name) and not engine.template.run_eagerly
         self._short: dict[Hashable, Callable[[Nest], Nest] | None] = {}
 
@@ -92,8 +97,8 @@ class StepFunction:
             return short(batch)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._runner.driving(self.drive))
-            if self._prefetches:
-                stack.enter_context(self._runner.prefetchers[self.drive.name].stepping(batch))
+            if self.drive.prefetcher:
+                stack.enter_context(self.drive.prefetcher.stepping(batch))
             return self._on_batch(batch, spec)
 
     def _for_short(self, batch: Nest) -> Callable[[Nest], Nest] | None:
@@ -104,7 +109,7 @@ class StepFunction:
             return None
         # A graph has no more micro-batches than its rows can fill.
         rows = paper.Workload(self.drive.name, batch).rows
-        key = repr(specs), self._engine.target.for_at_most(rows).layout
+        key = repr(specs), self.drive.setting(self._engine.target).for_at_most(rows).layout
         if key not in self._short:
             is_unsuited = not (self._gains_by_a_second_graph() and self._fits_uncompiled(batch))
             is_unsuited = self._engine.process_group.anywhere("a trial of settings", is_unsuited)
@@ -125,13 +130,13 @@ class StepFunction:
         if self.drive.specs and all(_UNCOMPILED_MEMORY * peaks[gpu] < limits[gpu] for gpu in gpus):
             return True
         work = self._steps.workload(self.drive.name, batch)
-        target = dataclasses.replace(self._engine.target, uncompiled=True)
+        target = dataclasses.replace(self.drive.setting(self._engine.target), uncompiled=True)
         found = paper.estimate_if_possible(self._engine, work, target)
-        return not found or paper.fits(found)
+        return not found or found.fits
 
     def _unoptimised(self, specs: Nest, rows: int | None) -> Callable[[Nest], Nest]:
         """Trace the step with the rows left open, as Keras does for a second size of batch."""
-        drive = Drive(self.drive.name, self.drive.user, short_rows=rows)
+        drive = Drive(self.drive.name, self.drive.user, short_rows=rows, setting=self.drive.setting)
         host = self._engine.host
         traced = tf.function(lambda data: self._steps.run(drive.name, data), autograph=False)
         with self._runner.driving(drive), tf_functions.without_grappler(), tf.device(host):

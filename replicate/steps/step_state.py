@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from replicate._compat import keras_graphs, keras_variables, tf_graphs, tf_variables
+from replicate._compat import keras_graphs, keras_variables, tf_functions, tf_graphs, tf_variables
 from replicate.parameters import layer_traits
 from replicate.parameters.optimizer_state import training_variables
 from replicate.tracing import ops, tf_random, user_code
@@ -54,8 +54,11 @@ class Resource(NamedTuple):
 def variables_of(template: keras.Model) -> list[keras.Variable]:
     """Return every Keras variable that a training step may change."""
     found = [*layer_traits.variables_of(template), *training_variables(template)]
-    found += [keras_variables.global_seed(), tf_random.state()]
-    return list({id(v): v for v in found}.values())
+    return list({id(v): v for v in [*found, *_seeds()]}.values())
+
+
+def _seeds() -> list[keras.Variable]:
+    return [keras_variables.global_seed(), tf_random.state()]
 
 
 def written_in(graph: tf.Graph) -> list[Resource]:
@@ -103,11 +106,12 @@ class SavedState:
         self._values: dict[int, tuple[Resource, list[np.ndarray]]] = {}
 
     def add(self, graph: tf.Graph | None = None) -> None:
-        """Save the model's variables and what the graph writes, unless they are saved already.
+        """Save what the graph may write, or with none the model's variables, unless that is done.
 
         Call it before a graph's first run, since a step may build variables as it is traced.
         """
-        listed = map(Resource.of, variables_of(self._template))
+        is_all_seen = graph and ops.PYTHON.isdisjoint(tf_functions.op_types_in(graph))
+        listed = map(Resource.of, _seeds() if is_all_seen else variables_of(self._template))
         for resource in [*listed, *(written_in(graph) if graph else [])]:
             if id(resource.handle) not in self._values:
                 self._values[id(resource.handle)] = resource, resource.read()

@@ -1,1 +1,1 @@
-"""Time real steps under several settings, for `weights_device="auto"` and `profile`."""
+"""Choose the settings that are left to "auto", and time real steps for that and for `profile`."""

@@ -1,136 +1,239 @@
-"""Choose `weights_device` and `recompute`, by timing the settings that fit on the first batch."""
+"""Keep a step's settings fit for its batches, where the user has left them to "auto".
+
+The first training step chooses. After that, each batch that is larger than all before it is tried
+first, and the settings only ever become more frugal.
+"""
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
+import keras
 import tensorflow as tf
 
+from replicate._compat import tf_devices, tf_graphs
 from replicate.driver.engine import Engine
-from replicate.driver.target import Target
-from replicate.emit.errors import is_for_want_of_memory
-from replicate.estimates import paper
+from replicate.driver.options import Options
+from replicate.driver.target import Retarget, Target, unchanged
+from replicate.emit.errors import OutOfMemory
+from replicate.estimates import out_of_memory
+from replicate.feeding import lookahead
+from replicate.feeding.local_rows import LocalRows
+from replicate.parameters.optimizer_state import optimizers_of
+from replicate.steps.keras_steps import Steps
 from replicate.steps.step_function import StepFunction
-from replicate.tracing import user_code
-from replicate.tuning.trials import CannotUndo, Trial, quickest
-from replicate.util import units, waiting
+from replicate.tracing.tensors import Nest
+from replicate.tuning import shares, speeds, wording
+from replicate.tuning.choice import Choice, Chosen
+from replicate.tuning.search import Search, keeps_slices, places_for
+from replicate.tuning.trials import Trial
+from replicate.util import waiting
 from replicate.util.notices import logger
 
-_NEGLIGIBLE = 0.03  # of a step
+Shapes = tuple[tuple[int, ...], ...]  # of a batch's tensors
 
 
-class _Timed(NamedTuple):
-    seconds: float
-    target: Target
-    step: StepFunction
+class Tuner:
+    """What "auto" has found out about one model. It outlasts a `compile`."""
+
+    def __init__(self, engine: Engine, after_moves: Callable[[], None]) -> None:
+        """It calls `after_moves` when steps that were traced earlier no longer hold."""
+        self.engine, self._after_moves = engine, after_moves
+        self.chosen_for: Hashable = None
+
+    def what_is_trained(self) -> Hashable:
+        template = self.engine.template
+        return tuple(map(type, optimizers_of(template))), tuple(map(id, template.trainable_weights))
+
+    @functools.cached_property
+    def _speeds(self) -> list[float]:
+        engine, layout = self.engine, self.engine.target.layout
+        if sum(engine.target.replica_counts) * layout.stages == 1:
+            return [1.0]
+        waiting.begin("measuring the speed of each device")
+        return speeds.measure(engine.template, layout.devices, engine.process_group)
+
+    def laxest(self) -> Target:
+        """Return the settings that would be quickest, if memory were no limit."""
+        engine, asked = self.engine, self.engine.asked
+        target = engine.target.with_micro_batches(asked.layout.micro_batches)
+        target = dataclasses.replace(target, recompute=asked.recompute)
+        if not asked.auto_shares:
+            return target
+        # A worker that has its own shard keeps those rows.
+        is_fixed = keeps_slices(engine) or engine.process_group.sharded
+        return shares.by_speed(target, self._speeds, is_fixed)
+
+    def use(self, target: Target) -> None:
+        if (before := self.engine.target) != target:
+            self.engine.use(target)
+            if _placing(before) != _placing(target):
+                self._after_moves()
 
 
-def choose(
-    engine: Engine, trial: Trial, work: paper.Workload, make: Callable[[], StepFunction]
-) -> StepFunction:
-    """Leave the engine with the quickest settings, and return their step, ready to run.
+class TunedStep:
+    """This gives, for each batch, a step that will fit."""
 
-    `make` gives a new step, which is traced under the engine's settings at its first call.
-    """
-    chooser = _Chooser(engine, trial, work, make)
-    try:
-        with trial:
-            chooser.time_all()
-    except CannotUndo as obstacle:
-        step, reason = chooser.latest or make(), f"the first setting that fits, since {obstacle}"
-    else:
-        step, reason = chooser.winner()
-    waiting.end()
-    if not engine.process_group.index:
-        print(f'replicate: "auto" chose {reason}. To pin it, pass {_arguments(engine.target)}.')
-    return step
-
-
-class _Chooser:
     def __init__(
-        self, engine: Engine, trial: Trial, work: paper.Workload, make: Callable[[], StepFunction]
+        self,
+        tuner: Tuner,
+        model: keras.Model,
+        steps: Steps,
+        name: str,
+        make: Callable[[Retarget], StepFunction],
     ) -> None:
-        self._engine, self._trial, self._work, self._make = engine, trial, work, make
-        self._timed: list[_Timed] = []
-        self._update_seconds = math.inf  # with the weights spread
-        self._effect = user_code.of_training(engine.template).effect
-        self.latest: StepFunction | None = None
-        trial.refuses_effects = True
+        self._tuner, self._engine, self._model = tuner, tuner.engine, model
+        self._steps, self._name, self._make = steps, name, make
+        self._trains = name == "train_step"
+        self._loop: lookahead.Loop | None = None
+        self._start_afresh()
+        self._must_choose = self._trains and tuner.chosen_for != tuner.what_is_trained()
 
-    def time_all(self) -> None:
-        """Time each placement, with `recompute` only if it does not fit without."""
-        asked, broken = self._engine.asked, self._engine.target.broken_links
-        for place in ["CPU:0"] if broken else ["spread", "CPU:0"]:
-            for recompute in sorted({asked.recompute, True}):
-                target = self._setting(place, recompute)
-                if self._fits(target) and self._time(target):
-                    break
-            if place == "spread" and self._cannot_be_beaten():
-                return
+    def _start_afresh(self) -> None:
+        self._chosen: Chosen | None = None
+        self._must_choose = self._trains
+        self._limit, self._lengths_vary = 1.0, False
+        # The step has run on these. It has a graph for just the first, and one for all others.
+        self._tried: list[Shapes] = []
+        self._estimated: tuple[Shapes, float] | None = None  # with the fullness
 
-    def _setting(self, place: str, recompute: bool) -> Target:
-        return dataclasses.replace(self._engine.target.with_weights_on(place), recompute=recompute)
+    def step_for(self, batches: Sequence[Nest], spec: Nest) -> StepFunction:
+        for batch in batches:
+            shapes = _shapes_of(batch)
+            self._note_loop(shapes)
+            if not self._has_room_for(shapes):
+                self._prepare(batch, spec, shapes)
+        assert self._chosen
+        return self._chosen.step
 
-    def _cannot_be_beaten(self) -> bool:
-        """Tell whether to spare the user a second start-up.
+    def _note_loop(self, shapes: Shapes) -> None:
+        """Choose again if a new `fit` has far smaller batches than the settings were made for."""
+        loop = lookahead.ongoing()
+        if loop.has_epochs and loop is not self._loop:
+            self._loop, chosen = loop, self._chosen
+            if chosen and _frugality(chosen.target) != _frugality(self._engine.asked):
+                if all(own and 2 * own[0] <= old[0] for own, old in _pairs(shapes, self._tried[0])):
+                    self._start_afresh()
 
-        Weights on the CPU relieve the GPUs of the update alone, and add copies. So they can save
-        no more than the time of that update.
-        """
-        if not self._timed or self._timed[0].target.recompute != self._engine.asked.recompute:
+    def _has_room_for(self, shapes: Shapes) -> bool:
+        if not self._tried:
             return False
-        group, (seconds, _, step) = self._engine.process_group, self._timed[0]
-        update = step.update_alone()
-        if group.anywhere("a trial of settings", update is None) or update is None:
-            return False
-        update()
-        self._update_seconds = quickest(update, group, seconds=0)
-        return self._update_seconds < _NEGLIGIBLE * seconds
+        first, *others = self._tried
+        has_first_lengths = _lengths(shapes) == _lengths(first)
+        self._lengths_vary |= not has_first_lengths
+        return any(_growth(old, shapes) == 1 for old in [first] * has_first_lengths + others)
 
-    def _fits(self, target: Target) -> bool:
-        waiting.begin("estimating the memory of each setting")
-        found = paper.estimate_if_possible(self._engine, self._work, target)
-        is_too_large = bool(found and not paper.fits(found))
-        return not self._engine.process_group.anywhere("a trial of settings", is_too_large)
-
-    def _time(self, target: Target) -> bool:
-        """Time the step under this target. Return False if it runs out of memory after all."""
-        engine = self._engine
+    def _prepare(self, batch: Nest, spec: Nest, shapes: Shapes) -> None:
+        engine, group, before = self._engine, self._engine.process_group, self._chosen
+        work = self._steps.workload(self._name, batch)
+        search = Search(engine, work, group, self._lengths_vary, self._limit)
+        choice = Choice(search, Trial(self._model, batch, spec, group), self._take_up)
+        start = before.target if before else self._start()
         try:
-            engine.use(target)
-            self.latest = step = self._make()
-            is_untimed = engine.template.run_eagerly or self._effect
-            if engine.process_group.anywhere("a trial of settings", bool(is_untimed)):
-                raise CannotUndo(f"its Python code {self._effect or 'runs eagerly'}")
-            timing = f"timing {_arguments(target)}"
-            seconds = self._trial.seconds(step, lambda: waiting.begin(timing))
-        except tf.errors.OpError as error:
-            # In a cluster, the other workers are waiting in that step.
-            if not is_for_want_of_memory(error) or engine.process_group.count > 1:
-                raise
-            logger.info("%s ran out of memory.", _arguments(target), exc_info=True)
-            return False
-        self._timed.append(_Timed(seconds, target, step))
-        return True
+            with out_of_memory.explained(engine, lambda: work):
+                if self._must_choose:
+                    chosen = choice.quickest(start)
+                else:
+                    chosen = choice.first_that_fits(self._from(start, search, shapes))
+        except OutOfMemory as error:
+            if group.count == 1 and (start.auto or start.auto_micro_batches):
+                tf_graphs.append_to_error(
+                    error, f'"auto" has tried other settings, but {choice.shortage}.'
+                )
+            self._start_afresh()
+            raise
+        if self._trains:
+            self._tuner.use(chosen.target)
+            self._tuner.chosen_for = self._tuner.what_is_trained()
+        waiting.end()
+        if self._must_choose or chosen.target != start:
+            self._announce(chosen, search, is_first=before is None or self._must_choose)
+        is_kept = before is not None and chosen.step is before.step
+        self._chosen, self._must_choose, self._limit = chosen, False, search.limit
+        self._tried = [*self._tried, shapes] if is_kept else [shapes]
+        if (fullness := search.known_fullness(chosen.target)) is not None:
+            self._estimated = shapes, fullness
 
-    def winner(self) -> tuple[StepFunction, str]:
-        if not self._timed:
-            self._engine.use(self._setting("CPU:0", recompute=True))
-            return self._make(), "the setting that needs the least memory, since none seems to fit"
-        seconds, target, step = min(self._timed, key=lambda each: each.seconds)
-        if target != self._engine.target:
-            self._engine.use(target)
-        times = [f"{units.duration(t.seconds)} {_words(t.target)}" for t in self._timed]
-        if self._update_seconds < _NEGLIGIBLE * seconds and not times[1:]:
-            times.append(f"at least {units.duration(seconds - self._update_seconds)} on the CPU")
-        reason = f"weights {_words(target)} (a step takes {', and '.join(times)})"
-        return step, reason
+    def _start(self) -> Target:
+        tuner, now = self._tuner, self._engine.target
+        if self._trains:
+            return tuner.laxest() if self._must_choose else now
+        if tuner.chosen_for is None:
+            tuner.use(now := tuner.laxest())
+        # Inference needs less memory than training, so it begins from what the user gave.
+        now = now.with_micro_batches(self._engine.asked.layout.micro_batches)
+        return dataclasses.replace(now, recompute=self._engine.asked.recompute, auto_shares=False)
+
+    def _from(self, start: Target, search: Search, shapes: Shapes) -> Iterator[Target]:
+        """Yield the settings to try. The present ones need no estimate if they are likely to do."""
+        if self._estimated:  # Attention grows as the square of a length.
+            old, fullness = self._estimated
+            is_likely = fullness * _growth(old, shapes) ** 2 <= self._limit
+        else:
+            is_likely = not self._trains and self._engine.process_group.count == 1
+        if is_likely or (not tf_devices.memory_limits() and self._engine.process_group.count == 1):
+            yield start
+        places = places_for(start) if self._trains else [start.weights_device]
+        for place in itertools.dropwhile(start.weights_device.__ne__, places):
+            yield from search.fitting(start.with_weights_on(place))
+
+    def _take_up(self, target: Target) -> StepFunction:
+        if self._trains:
+            self._tuner.use(target)
+        if self._chosen and self._chosen.target == target:
+            return self._chosen.step
+        return self._make(unchanged if self._trains else functools.partial(_as_frugal_as, target))
+
+    def _announce(self, chosen: Chosen, search: Search, is_first: bool) -> None:
+        if not self._trains:
+            return logger.info('For the `%s`, "auto" chose %s.', self._name, chosen.reason)
+        found = search.verdict(chosen.target).estimate if chosen.target.stage_shares else None
+        if not self._engine.process_group.index:
+            who = '"auto"' if is_first else 'For a larger batch, "auto"'
+            pin = wording.arguments(self._engine, chosen.target, found)
+            print(f"replicate: {who} chose {chosen.reason}. To pin it, pass {pin}.")
 
 
-def _words(target: Target) -> str:
-    return ("spread" if target.spread else "on the CPU") + " with recompute" * target.recompute
+def _placing(target: Target) -> Hashable:
+    return target.weights_device, target.shares, target.stage_shares
 
 
-def _arguments(target: Target) -> str:
-    return f'weights_device="{target.weights_device}"' + ", recompute=True" * target.recompute
+def _frugality(options: Options) -> tuple[int, bool]:
+    return options.layout.micro_batches, options.recompute
+
+
+def _as_frugal_as(model: Target, target: Target) -> Target:
+    own = target.with_micro_batches(model.layout.micro_batches)
+    return dataclasses.replace(own, recompute=model.recompute)
+
+
+def _shapes_of(batch: Nest) -> Shapes:
+    if isinstance(batch, tuple) and batch and isinstance(batch[0], LocalRows):
+        batch = batch[0].specs(), *batch[1:]
+    leaves = tf.nest.flatten(batch)
+    parts = (
+        p
+        for leaf in leaves
+        for p in (tf.nest.flatten(leaf, True) if tf.is_tensor(leaf) else [leaf])
+    )
+    return tuple(tuple(part.shape) for part in parts if hasattr(part, "shape"))
+
+
+def _pairs(some: Shapes, others: Shapes) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    return zip(some, others, strict=False)
+
+
+def _lengths(shapes: Shapes) -> Shapes:
+    return tuple(shape[1:] for shape in shapes)
+
+
+def _growth(old: Shapes, new: Shapes) -> float:
+    """Return how many times a tensor may have grown. No axis makes up for another."""
+    if list(map(len, old)) != list(map(len, new)):
+        return math.inf
+    factors = (
+        [max(n / max(m, 1), 1) for m, n in zip(*pair, strict=True)] for pair in _pairs(old, new)
+    )
+    return max(map(math.prod, factors), default=1)

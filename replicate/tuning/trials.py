@@ -1,8 +1,9 @@
-"""Time training steps on one batch, and then put everything back."""
+"""Try steps on one batch, and then put everything back."""
 
+import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
@@ -32,16 +33,26 @@ class Trial(SavedState):
         self._seen: set[tf.Graph] = set()
         self.refuses_effects = False
 
+    def run(self, step: StepFunction) -> None:
+        """Take the step once, which shows whether it fits."""
+        with self._repeating(step) as again:
+            again()
+
     def seconds(self, step: StepFunction, warmed_up: Callable[[], object] = lambda: None) -> float:
         """Return the time of the step, once it is compiled, as `fit` would run it."""
+        with self._repeating(step) as again:
+            again()
+            warmed_up()
+            return quickest(again, self._group) / self._model.steps_per_execution
+
+    @contextlib.contextmanager
+    def _repeating(self, step: StepFunction) -> Iterator[Callable[[], object]]:
         batches = lookahead.Batches(itertools.repeat(self._batch), self._spec)
         with (
             overridden(step.drive, before_run=self._before_run),
             lookahead.in_loop(lookahead.Loop(self._model)),
         ):
-            step(batches)
-            warmed_up()
-            return quickest(lambda: step(batches), self._group) / self._model.steps_per_execution
+            yield lambda: step([self._batch] if step.drive.name == "predict_step" else batches)
 
     def _before_run(self, graph: tf.Graph) -> None:
         if graph not in self._seen:

@@ -21,6 +21,7 @@ MOST = {
     "memory_limit": 100_000_000,  # megabytes
     "micro_batches": 4096,
     "n": DEVICES,
+    "shares": 2**20,  # entries, for all the replicas of a cluster
     "stages": DEVICES,
     "timeout": 100_000_000,  # seconds
     "workers": DEVICES,  # on one machine

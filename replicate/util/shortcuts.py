@@ -27,6 +27,7 @@ class Shortcut(enum.Enum):
     PLAN_CACHE = "plan_cache"
     RETRACE = "retrace"
     BLOCKS = "blocks"
+    CHUNKS = "chunks"
     LAZY_INIT = "lazy_init"
 
     @property

@@ -68,7 +68,7 @@ def test_each_timed_step_lacks_just_its_own_part():
     parallel, seen = compiled(), []
     parallel.make_train_function()
     for omit in Omit.NOTHING, Omit.UPDATE, Omit.UPDATE | Omit.COPIES:
-        step = parallel._new_training_step(omit)
+        step = parallel._new_step("train", omit=omit)
         step([(X[:2], Y[:2])])
         copies, kernels = fakegpu.watch(lambda step=step: step([(X[:2], Y[:2])]))
         moved = sum(size for link, size in copies.items() if ">" in link) > parallel.count_params()

@@ -35,7 +35,7 @@ def test_joining_undoes_splitting_and_no_slice_is_empty(rows, replicas, micro, a
     parts = slices.split(batch, axis)
     assert len(parts) == replicas * micro and all(tf.size(part) > 0 for part in parts)
     assert_close(batch, slices.join(parts, axis), 0)
-    assert_close(1.0, sum(slices.shares))
+    assert_close(1.0, sum(slices.fractions))
 
 
 @seeded

@@ -82,14 +82,24 @@ def _library():
 
 
 def set_speeds(
-    matmul=0, host_matmul=0, memory=0, host_memory=0, link=0, peer=0, launch=0, enqueue=0, latency=0
+    matmul=0,
+    host_matmul=0,
+    memory=0,
+    host_memory=0,
+    link=0,
+    peer=0,
+    launch=0,
+    enqueue=0,
+    latency=0,
+    row=0,
 ):
     """Seconds for one MatMul of any size, and for one byte. With no arguments nothing waits.
 
     A thread takes `launch` seconds to queue a kernel or a copy, and `enqueue` times a kernel's
-    own duration. It hears of a copy's end `latency` seconds late.
+    own duration. It hears of a copy's end `latency` seconds late. A GPU's MatMul takes `row`
+    seconds more for each of its rows.
     """
-    speeds = matmul, host_matmul, memory, host_memory, link, peer, launch, enqueue, latency
+    speeds = matmul, host_matmul, memory, host_memory, link, peer, launch, enqueue, latency, row
     _library().fakegpu_set_speeds((ctypes.c_double * len(speeds))(*speeds))
 
 

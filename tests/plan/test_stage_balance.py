@@ -10,11 +10,11 @@ from replicate.plan import stage_balance
 
 
 def test_of_two_balanced_cuts_the_narrower_wins():
-    assert stage_balance.balance([10, 0.1, 0.1, 10], [0, 9, 1, 9], 2) == [2]
+    assert stage_balance.balance([10, 0.1, 0.1, 10], [0, 9, 1, 9], [1, 1]) == [2]
 
 
 def test_a_cut_whose_link_would_set_the_pace_is_avoided():
-    assert stage_balance.balance([5, 5, 5, 5], [0, 1, 18, 2], 2) == [1]
+    assert stage_balance.balance([5, 5, 5, 5], [0, 1, 18, 2], [1, 1]) == [1]
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -23,7 +23,7 @@ def test_no_division_is_much_lighter_than_the_chosen_one(loads, count):
     def heaviest(ends):
         return max(map(sum, np.split(np.array(loads), ends)))
 
-    ends = stage_balance.balance(loads, [0] * len(loads), count)
+    ends = stage_balance.balance(loads, [0] * len(loads), [1] * count)
     every = list(itertools.combinations(range(1, len(loads)), count - 1))
     assert tuple(ends) in every
     assert heaviest(ends) <= 1.04 * min(map(heaviest, every))

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 from replicate._compat import tf_devices
-from replicate.tuning import auto, trials
+from replicate.tuning import choice, trials
 from tests.parts import floats, stack
 from tests.rig import HOST, assert_close, devices_of, needs_gpus, parallelize, seeded
 
@@ -40,7 +40,7 @@ def clock(monkeypatch, spread, update, cpu):
         return next(times)
 
     monkeypatch.setattr(trials, "quickest", quickest)
-    monkeypatch.setattr(auto, "quickest", lambda *_, **__: update)
+    monkeypatch.setattr(choice, "quickest", lambda *_, **__: update)
 
 
 def trained(build, place, **compiling):
