@@ -1,8 +1,8 @@
 """Turn a model, or a function that makes one, into a parallel model."""
 
 import inspect
-import math
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -155,7 +155,7 @@ def _shares_from(given: Any) -> tuple[float, ...] | None:
     is_listed = isinstance(given, Sequence | Iterator) or len(getattr(given, "shape", ())) == 1
     shares = limits.listed("shares", given) if is_listed and not isinstance(given, bytes) else []
     are_numbers = all(isinstance(n, numbers.Real) and not isinstance(n, bool) for n in shares)
-    if not shares or not are_numbers or not all(0 < n < math.inf for n in shares):
+    if not shares or not are_numbers or not all(0 < n <= sys.float_info.max for n in shares):
         raise ValueError(
             '`shares` must be "auto", or a list with a positive number for each replica, such as '
             f"[3, 1]. Received: shares={given!r}. To leave a GPU idle, leave it out of `gpus`."

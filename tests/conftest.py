@@ -24,6 +24,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import keras  # noqa: E402  (TensorFlow finds its devices as it loads)
 
+from replicate._compat import tf_devices  # noqa: E402
+from replicate.lowering import chunks  # noqa: E402
 from tests import rig  # noqa: E402
 
 rig.make_devices()
@@ -76,3 +78,19 @@ def default_policy():
 def no_role(monkeypatch):
     """A test may make this process an evaluator, or a task of `srun`."""
     monkeypatch.setattr("replicate.saving.file_claims._role", [])
+
+
+@pytest.fixture
+def chunked(monkeypatch):
+    """GPUs that are said to have 512 KB. It lists the ops' types for each loop over chunks."""
+    limits = dict.fromkeys(tf_devices.memory_limits(), 2**19)
+    found, usual = [], chunks.ChunkedRegion.replace
+
+    def replace(self, *arguments):
+        op, loop = usual(self, *arguments)
+        found.append({each.type for each in loop.stands_for})
+        return op, loop
+
+    monkeypatch.setattr(tf_devices, "memory_limits", lambda: limits)
+    monkeypatch.setattr(chunks.ChunkedRegion, "replace", replace)
+    return found

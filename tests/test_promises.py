@@ -128,6 +128,24 @@ def test_a_pickle_of_the_earlier_default_still_normalises_each_slice():
     assert_close(np.concatenate(halves), model(x, training=True))
 
 
+@needs_gpus
+@needs_the_keras_that_saved
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("format_5", "GPU:0: 16 of 32 rows, in 2 micro-batches"),
+        ("format_6", "GPU:0: 24 of 32 rows"),
+    ],
+)
+def test_a_pickle_keeps_its_micro_batches_and_shares(name, rows):
+    model, lines = pickle.loads((ROOT / "tests/data" / name / "parallel.pickle").read_bytes()), []
+    model.compile("sgd", "mse")
+    model.train_on_batch(x := floats(*model.input_shape[1:], rows=32), model.template(x))
+    model.summary(print_fn=lambda text, **_: lines.append(text))
+    assert rows in lines[-1]
+    assert model.__reduce__()[1][1]["auto_micro_batches"] == (name == "format_6")
+
+
 @pytest.mark.parametrize("name", ["mid_epoch_backup", "format_3/backup", "format_4/backup"])
 def test_a_backup_from_the_middle_of_an_epoch(name, tmp_path):
     folder = shutil.copytree(ROOT / "tests/data" / name, tmp_path / "old")

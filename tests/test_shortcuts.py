@@ -10,7 +10,7 @@ from replicate._compat import keras_variables, tf_transfers
 from replicate.diagnostics import check, shortcut_trial
 from replicate.driver import batch_run, memo, planner, precompile, traffic
 from replicate.feeding import prefetch, weight_cache
-from replicate.lowering import compile_cache, cuda
+from replicate.lowering import chunk_regions, compile_cache, cuda
 from replicate.parameters import wide_layers
 from replicate.plan import scheduler
 from replicate.steps import step_function
@@ -78,6 +78,7 @@ def spy_on_shortcuts(monkeypatch):
     spy(Shortcut.PLAN_CACHE, memo.Memo, "forget_the_oldest")
     spy(Shortcut.RETRACE, tracer, "Comparison")
     spy(Shortcut.BLOCKS, wide_layers, "cut_of", gave_something)
+    spy(Shortcut.CHUNKS, chunk_regions, "find", gave_something)
     spy(Shortcut.LAZY_INIT, keras_variables, "fill_at_first_use")
     return taken
 

@@ -21,7 +21,7 @@ from tests import nullcuda
 
 GPUS = ["GPU:0", "GPU:1"]
 MODELS = {**FULL_SIZE, "U-Net": Workload(u_net, 8)}
-LLAMA = "Llama, 4 layers"
+FEW_LAYERS = {f"{name}, 4 layers": name for name in language_model.SIZES}
 _MOVED = 2**16  # A longer copy moves no data.
 _T4_MEGABYTES = 14_800  # TensorFlow then has 13.4 GiB.
 
@@ -29,12 +29,14 @@ _T4_MEGABYTES = 14_800  # TensorFlow then has 13.4 GiB.
 def compiled_with_batch(
     name: str, policy: str, jit_compile: bool | str, options: dict[str, Any]
 ) -> tuple[keras.Model, Any]:
-    if name == LLAMA:
+    if name in FEW_LAYERS:
+        with tf.device("CPU:0"):
+            backbone = language_model.seven_billion(FEW_LAYERS[name], policy, num_layers=4)
         parallel = replicate.to_multi_gpu(
-            lambda: language_model.llama(language_model.llama_backbone(policy, 4)), 2, **options
+            language_model.task_of(FEW_LAYERS[name], backbone), 2, **options
         )
         parallel.compile(jit_compile=jit_compile)
-        return parallel, language_model.sequences(4096, rows=2)
+        return parallel, language_model.sequences(rows=4)
     keras.config.set_dtype_policy(policy)
     parallel = replicate.to_multi_gpu(MODELS[name].build, 2, **options)
     parallel.compile("adam", "sparse_categorical_crossentropy", jit_compile=jit_compile)
@@ -62,21 +64,28 @@ def measure(
     return [max(map(estimate.__getitem__, GPUS)) / 2**20, peak / 2**20]
 
 
-def row(name: str, *settings: Any) -> list[Any]:
+def in_own_process(name: str, *settings: Any) -> list[float]:
     printed = nullcuda.run(
         *("-m", __spec__.name, name, json.dumps(settings)),
         NULLCUDA_COUNT="2",
         NULLCUDA_MEMORY_MB=str(_T4_MEGABYTES),
     )
-    estimate, peak = json.loads(printed.splitlines()[-1])
+    return json.loads(printed.splitlines()[-1])
+
+
+def row(name: str, *settings: Any) -> list[Any]:
+    estimate, peak = in_own_process(name, *settings)
     return [name, *settings[:2], round(estimate), round(peak), f"{estimate / peak - 1:+.0%}"]
 
 
 def run(bench: Bench) -> None:
     cases = [("float32", "auto"), ("mixed_float16", "auto"), ("float32", False)]
     rows = [row(name, *case) for name, case in itertools.product(bench.chosen(MODELS), cases)]
-    if importlib.util.find_spec("keras_hub") and bench.chosen({LLAMA: None}):
-        rows.append(row(LLAMA, "float16", "auto", language_model.FOR_LONG_SEQUENCES))
+    if importlib.util.find_spec("keras_hub"):
+        options = {"Llama": language_model.STAGED, "Gemma": language_model.STREAMED}
+        rows += [
+            row(n, "float16", "auto", options[of]) for n, of in bench.chosen(FEW_LAYERS).items()
+        ]
     bench.say("The fuller of two GPUs, in MB.")
     bench.table(["", "Policy", "XLA", "Estimate", "Peak", "Error"], rows)
 

@@ -23,20 +23,35 @@ TEXTS = [
     f"{n} is a number, and the number that follows it is {n + 1}." for n in range(ROWS * STEPS)
 ]
 PROMPTS = ["A class is", "The import statement"]
-# These are the sizes of Llama 2 7B.
-LLAMA = {
-    "vocabulary_size": 32000,
-    "num_query_heads": 32,
-    "num_key_value_heads": 32,
-    "hidden_dim": 4096,
-    "intermediate_dim": 11008,
+LONG = 4096  # tokens
+T4_MEGABYTES = "13722"  # that TensorFlow may use
+SIZES = {  # of Llama 2 7B and Gemma 7B
+    "Llama": {
+        "vocabulary_size": 32000,
+        "num_layers": 32,
+        "hidden_dim": 4096,
+        "intermediate_dim": 11008,
+        "num_query_heads": 32,
+        "num_key_value_heads": 32,
+    },
+    "Gemma": {
+        "vocabulary_size": 256000,
+        "num_layers": 28,
+        "hidden_dim": 3072,
+        "intermediate_dim": 49152,
+        "num_query_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 256,
+    },
 }
-FOR_LONG_SEQUENCES = {
-    "stages": 2,
-    "micro_batches": 8,
-    "weights_device": "spread",
-    "recompute": True,
-}
+STAGED = {"stages": 2, "micro_batches": 8, "weights_device": "spread", "recompute": True}
+STREAMED = {"micro_batches": 4, "recompute": True}
+ON_PAPER = [
+    ("Llama", "float16", STAGED),
+    ("Llama", "int8", STAGED),
+    ("Llama", "float16", STREAMED),
+    ("Gemma", "float16", STREAMED),
+]
 
 
 def distilgpt2() -> keras.Model:
@@ -109,33 +124,35 @@ def policy_of(dtype: str) -> Any:
     return policies
 
 
-def llama_backbone(dtype: str, layers: int = 32) -> keras.Model:
+def seven_billion(name: str, dtype: str, **sizes: int) -> keras.Model:
+    """The backbone of a model in `SIZES`, with LoRA."""
     import keras_hub
 
-    backbone = keras_hub.models.LlamaBackbone(num_layers=layers, dtype=policy_of(dtype), **LLAMA)
+    kind = getattr(keras_hub.models, f"{name}Backbone")
+    backbone = kind(dtype=policy_of(dtype), **SIZES[name] | sizes)
     backbone.enable_lora(8)
     return backbone
 
 
-def llama(backbone: keras.Model) -> keras.Model:
+def task_of(name: str, backbone: keras.Model) -> keras.Model:
     import keras_hub
 
-    return keras_hub.models.LlamaCausalLM(backbone, preprocessor=None)
+    return getattr(keras_hub.models, f"{name}CausalLM")(backbone, preprocessor=None)
 
 
-def sequences(length: int, rows: int = 8) -> tuple[Any, ...]:
-    ids = np.ones((rows, length), "int32")
+def sequences(rows: int) -> tuple[Any, ...]:
+    ids = np.ones((rows, LONG), "int32")
     return {"token_ids": ids, "padding_mask": ids}, ids
 
 
-def peaks_on_paper(devices: list[str], dtype: str, lengths: list[int]) -> list[float]:
-    """The fuller GPU's peak in GiB, for each length of sequence."""
+def peak_on_paper(devices: list[str], name: str, dtype: str, options: dict[str, Any]) -> float:
+    """The fuller GPU's peak in GiB, for a batch of eight long sequences."""
     with keras.StatelessScope(initialize_variables=False):
-        backbone = llama_backbone(dtype)
+        backbone = seven_billion(name, dtype)
     keras.utils.clear_session()
-    model = replicate.to_multi_gpu(llama(backbone), devices=devices, **FOR_LONG_SEQUENCES)
-    sizes = (replicate.estimate_memory(model, *sequences(length)) for length in lengths)
-    return [max(map(own.__getitem__, devices)) / 2**30 for own in sizes]
+    model = replicate.to_multi_gpu(task_of(name, backbone), devices=devices, **options)
+    sizes = replicate.estimate_memory(model, *sequences(8))
+    return max(map(sizes.__getitem__, devices)) / 2**30
 
 
 def run(bench: Bench) -> None:
@@ -161,7 +178,7 @@ def run(bench: Bench) -> None:
         loaders = {"Plain KerasHub": True, "replicate": False}
         rows = [[name, *fresh.call(loading, devices, own)] for name, own in loaders.items()]
         bench.table(["", "While loading", "Afterwards"], rows)
-        lengths, types = [4096, 8192], ("float16", "int8")
-        rows = [[own, *fresh.call(peaks_on_paper, devices, own, lengths)] for own in types]
-    bench.say("An estimate of the peak in GiB, for Llama 2 7B with LoRA in two stages, by length.")
-    bench.table(["", *lengths], rows)
+    with fresh.emulating(2, FAKEGPU_MEMORY_MB=T4_MEGABYTES) as devices:
+        rows = [[*case, fresh.call(peak_on_paper, devices, *case)] for case in ON_PAPER]
+    bench.say(f"An estimate for 7 billion weights with LoRA, on {LONG} tokens and two T4s.")
+    bench.table(["", "Weights", "Options", "The fuller GPU's peak, GiB"], rows)

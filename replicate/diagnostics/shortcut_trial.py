@@ -9,8 +9,8 @@ from keras import layers
 
 from replicate.diagnostics import small_model
 
-_WIDTH, _ROWS, _WORDS = 512, 128, 1024  # A batch is large enough to be prefetched.
-_MEMORY = 2**23  # The widest layer is cut into blocks, as on a GPU with so many bytes.
+_WIDTH, _ROWS, _WORDS, _LENGTH = 512, 128, 1024, 64  # A batch is large enough to be prefetched.
+_MEMORY = 2**23  # As on a GPU with so many bytes, a layer is cut into blocks, and a sequence too.
 
 
 class _Halved(layers.Layer):
@@ -22,16 +22,17 @@ class _Halved(layers.Layer):
 
 def _model() -> keras.Model:
     keras.utils.set_random_seed(0)
-    x, words = keras.Input((_WIDTH,)), keras.Input((2,), dtype="int32")
+    x, words = keras.Input((_WIDTH,)), keras.Input((_LENGTH,), dtype="int32")
     frozen = layers.Dense(_WIDTH, "tanh", trainable=False)(x)
     wide = layers.Dense(8, "tanh")(_Halved()(layers.Dense(2 * _WIDTH + 64, "tanh")(frozen)))
-    looked_up = layers.Flatten()(layers.Embedding(_WORDS, 4)(words))
+    widened = layers.Dense(_WORDS, "tanh")(layers.Embedding(_WORDS, 4)(words))
+    looked_up = layers.GlobalAveragePooling1D()(layers.Dense(8)(widened))
     return keras.Model([x, words], layers.Dense(1)(layers.BatchNormalization()(wide + looked_up)))
 
 
 def _program(model: keras.Model, jit_compile: bool | str) -> small_model.Results:
     rng, rows = np.random.default_rng(0), 2 * _ROWS + 5  # The last batch is short.
-    x = rng.standard_normal((rows, _WIDTH), "f"), rng.integers(0, _WORDS, (rows, 2), "int32")
+    x = rng.standard_normal((rows, _WIDTH), "f"), rng.integers(0, _WORDS, (rows, _LENGTH), "int32")
     y, few = rng.random((rows, 1), "f"), [part[:16] for part in x]
     weights = functools.partial(small_model.weights_of, model)
     start = weights()

@@ -18,7 +18,7 @@ from replicate.sharding.strategies import Sharding
 from replicate.tracing import trace, tracer
 from replicate.tracing.batch_norm import Statistics
 from replicate.tracing.body import Body, Mode
-from replicate.tracing.inputs import Inputs, shared_inputs
+from replicate.tracing.inputs import Inputs, Rows, shared_inputs
 from replicate.tracing.tensors import Nest, placeholder_for
 from replicate.tracing.user_code import UserCode
 from replicate.util import devices
@@ -45,7 +45,8 @@ def traced(model: keras.Model, capacity: Capacity) -> tuple[trace.Trace, Shardin
 
     with tf_graphs.new_graph("preview").as_default(), keras_calls.calling_with({}):
         arguments = [keras.tree.map_structure(_stand_in, graph.input)]
-        inputs = Inputs(arguments, shared_inputs(model, arguments))
+        told = dict.fromkeys(map(id, keras.tree.flatten(arguments)), Rows.ONE_EACH)
+        inputs = Inputs(arguments, told | shared_inputs(model, arguments))
         body, device = Body(model, call, arguments), devices.default()
         request = trace.TraceRequest(body, Mode(), inputs, device, Statistics.AS_WRITTEN, capacity)
         try:

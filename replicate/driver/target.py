@@ -50,9 +50,15 @@ class Target(Options):
     def for_program(self) -> "Target":
         """Blank out what a program does not depend on. A new field counts until it is listed."""
         kinds = tuple(tuple(name[:3] for name in stages) for stages in self.layout.replicas)
+        # Only a pipeline's cuts go by the count of micro-batches.
+        count = (
+            self.layout.micro_batches
+            if self.layout.stages > 1
+            else min(self.layout.micro_batches, 2)
+        )
         return dataclasses.replace(
             self,
-            layout=dataclasses.replace(self.layout, replicas=kinds),
+            layout=Layout(self.layout.host, kinds, count),
             spread=self.spread and self.layout.stages > 1,  # `Program.suits` compares the owners.
             results_device="",
             on_paper=False,

@@ -175,6 +175,10 @@ class Footprint:
                 else:
                     size, grows = self._bytes(tensor.name, action.part), self._grows(tensor.name)
                     results.append(Result(key(tensor), size, purpose, grows=grows))
+            if compiled and op.type.startswith(_OF_CUDNN) and op.outputs[0].dtype == tf.float32:
+                # XLA gives cuDNN its float32 images with the channels first, in a copy.
+                size = max(self._bytes(t.name, action.part) for t in (*op.inputs, *op.outputs))
+                results.append(Result((action, op.name), size, results[0].purpose, grows=True))
             if loop := self._program.chunk_loops.get(op.name):
                 results = list(self._of_loop(action, loop, op, results))
             yield Launch(action.device, reads, results, _may_overwrite(op))

@@ -146,14 +146,18 @@ def largest_batch(engine: Engine, work: Workload, found: Estimate) -> int:
 
     Each guess takes memory to grow in step with the rows, and is checked, as it may grow faster.
     """
-    target = found.target
+    target, traced = found.target, found.program.trace
     known = found.slices.rows if found.fits else 0
     for _ in range(_MOST_GUESSES):
         rows = _with_slices_of(target, int(max(found.slices.sizes) * found.growth()))
         if rows <= known:
             break
-        if (found := estimate(engine, work.with_rows(rows), target)).fits:
+        # Code that reads the batch's size is not to be run at a size that it never sees.
+        is_open = not traced.recorder.needs_these_rows and not traced.rnn_states
+        other = estimate_if_possible(engine, work.with_rows(rows), target) if is_open else None
+        if other is None or other.fits:
             return rows
+        found = other
     return known
 
 
@@ -176,10 +180,11 @@ def _lowered(engine: Engine, work: Workload, request: Request) -> Lowered:
     x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
     if not layer_traits.has_call(template):
         return _of_layers(engine, work.name, data, request)
+    is_own = getattr(type(template), work.name) is not getattr(keras.Model, work.name)
     if template.compiled and y is not None and work.name != "predict_step":
         body = scoring.of_batch(template, data, request.mode.differentiated)
         try:
-            return _lower(engine, request, body)
+            return _lower(engine, request, _held_together(body) if is_own else body)
         except (trace.Untraceable, trace.Unspreadable):
             logger.info("The loss of '%s' is left out.", template.name, exc_info=True)
 
@@ -194,10 +199,15 @@ def _lowered(engine: Engine, work: Workload, request: Request) -> Lowered:
             )
         return _of_sum(engine, outputs, x, request)
     except trace.Untraceable:  # Its own step may call it on something other than the batch.
-        if getattr(type(template), work.name) is getattr(keras.Model, work.name):
+        if not is_own:
             raise
         logger.info("The call of '%s' cannot take the batch.", template.name, exc_info=True)
         return _of_layers(engine, work.name, data, request)
+
+
+def _held_together(body: Body) -> Body:
+    """Have the slope wait for all the slices, as it does under the tape of a model's own step."""
+    return dataclasses.replace(body, function=lambda *given: tf.square(body.function(*given)))
 
 
 def _of_sum(engine: Engine, outputs: Callable[[Nest], Nest], x: Nest, request: Request) -> Lowered:

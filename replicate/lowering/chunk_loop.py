@@ -58,21 +58,18 @@ class ChunkLoop:
         def on(chunk: Chunk) -> list[tf.Tensor]:
             parts = [_part(t, own, chunk) for t, own in zip(given, self.inputs, strict=True)]
             pairs = zip(self.body(chunk, parts), self.outputs, strict=True)
-            _pass_constants_in(tf.compat.v1.get_default_graph())  # A draw is a loop too.
             return [tensor if own else _widened(tensor) for tensor, own in pairs]
 
-        def turn(i: tf.Tensor, *held: tf.Tensor) -> list[tf.Tensor]:
+        def turn(i: tf.Tensor, held: list[tf.Tensor]) -> list[tf.Tensor]:
             parts = zip(held, on(Chunk(i * size, size, total)), self.outputs, strict=True)
-            return [i + 1, *(_with(h, i, part, own, size) for h, part, own in parts)]
+            return [_with(h, i, part, own, size) for h, part, own in parts]
 
         # The last chunk may be shorter than the others. It goes first, and shows their shapes.
         tail = Chunk(turns * size, total - turns * size, total)
         parts = list(zip(on(tail), self.outputs, strict=True))
         with tf.control_dependencies([part for part, _ in parts]):
-            start = [tf.identity(0), *(_room(p, own, tail, size, turns) for p, own in parts)]
-        end = tf.while_loop(lambda i, *_: i < turns, turn, start, parallel_iterations=1)
-        _pass_constants_in(tf.compat.v1.get_default_graph())
-        pairs = zip(end[1:], parts, strict=True)
+            start = [_room(part, own, tail, size, turns) for part, own in parts]
+        pairs = zip(repeated(turn, turns, start), parts, strict=True)
         return [_joined(h, p, own, tail, size) if own else h for h, (p, own) in pairs]
 
     def gradient(
@@ -121,11 +118,27 @@ def lengths_of(tensor: tf.Tensor) -> list[Count]:
     return [shape()[axis] if n is None else n for axis, n in enumerate(tensor.shape)]
 
 
-def _pass_constants_in(graph: tf.Graph) -> None:
-    """XLA must know the chunks' sizes inside the loop."""
-    for op in graph.get_operations():
+def repeated(
+    turn: Callable[[tf.Tensor, list[tf.Tensor]], list[tf.Tensor]],
+    count: tf.Tensor,
+    start: list[tf.Tensor],
+) -> list[tf.Tensor]:
+    """Take so many turns, one after another, in a loop for which the host never waits for a GPU."""
+
+    def goes_on(i: tf.Tensor, _: object) -> tf.Tensor:
+        # XLA knows the count only if a shape needs it. Otherwise it fetches each turn's condition.
+        return i < tf.shape(tf.zeros([count, 0]))[0]
+
+    def body(i: tf.Tensor, held: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        return i + 1, turn(i, held)
+
+    graph = tf.compat.v1.get_default_graph()
+    first = graph.num_operations()
+    _, end = tf.while_loop(goes_on, body, (0, start), parallel_iterations=1)
+    for op in graph.get_operations()[first:]:
         if op.type in ops.LOOPS:
             tf_graphs.pass_constants_in(op)
+    return end
 
 
 def _widened(term: tf.Tensor) -> tf.Tensor:
@@ -162,7 +175,7 @@ def _room(
 ) -> tf.Tensor:
     """Return a list for the turns' results, or the sum so far. XLA takes no empty list."""
     if own is None:
-        return part
+        return tf.identity(part)
     before, _, behind = _in_three_axes(part, own, tail.size)
     return tf.raw_ops.TensorListReserve(
         element_shape=tf.stack([before, size, behind]),

@@ -24,6 +24,7 @@ from replicate.tracing import ops
 from replicate.tracing.trace import Trace
 
 MEASURES = ("Shape", "Size")
+_WORTHWHILE = 4  # A product must widen by more than a transformer's usual hidden layer does.
 _WIDER = 2  # A wide tensor has over so many times the elements that enter its region.
 
 
@@ -114,16 +115,17 @@ class _Finder:
             return None
         specs = [self._sharding.specs[tensor.name] for tensor in first.inputs]
         given = [i for i, spec in enumerate(specs) if spec.has_rows]
-        narrow = _WIDER * max((self._work.elements(first.inputs[i]) for i in given), default=0)
-        if not given or self._work.elements(first.outputs[0]) <= narrow:
+        entering = max((self._work.elements(first.inputs[i]) for i in given), default=0)
+        if not given or self._work.elements(first.outputs[0]) <= _WORTHWHILE * entering:
             return None
+        narrow = _WIDER * entering
         if (members := self._reading_wide(first, narrow)) is None:
             return None
         tensors = [tensor for op in members for tensor in op.outputs if self._readers(tensor)]
         names = {tensor.name for tensor in tensors}
         if names.isdisjoint(self._limits.oversized) or not names.isdisjoint(self._kept):
             return None
-        for i, own in self._candidates(first, given):
+        for i, own in self._candidates(members):
             if found := self._labelled(members, i, own):
                 widest = max(tensors, key=self._work.bytes)
                 region = Region(found, {}, [], set(), (first, i), widest, set())
@@ -168,19 +170,35 @@ class _Finder:
                 found.append(op)
         return found
 
-    def _candidates(self, first: tf.Operation, given: list[int]) -> Iterator[tuple[int, Positions]]:
-        """Yield the axes of the product's inputs, from the longest. The rows are not cut."""
-        found = []
-        for i in given:
-            spec = self._sharding.specs[first.inputs[i].name]
-            for axis, length in enumerate(spec.shape or ()):
+    def _candidates(self, members: list[tf.Operation]) -> Iterator[tuple[int, Positions]]:
+        """Yield the ways to cut an input of the first product, from that with most positions.
+
+        The product may work on merged axes, which only a later reshape tells apart.
+        """
+        found = {}
+        for op in (op for op in members if op is members[0] or op.type == "Reshape"):
+            for axis, length in enumerate(self._sharding.specs[op.outputs[0].name].shape or ()):
                 outer: Length = symbolic.ROWS if symbolic.follows_batch(length) else 1
-                count = symbolic.divided(length, outer)
-                is_split = self._sharding.strategies[first.name].wants[i] == Want(Form.ROWS, axis)
-                if count not in (1, None) and (outer == 1 or is_split):
+                if (count := symbolic.divided(length, outer)) != 1:
                     size = count if isinstance(count, int) else self._limits.length
-                    found.append((size, i, Positions(axis, outer)))
-        return ((i, own) for _, i, own in sorted(found, key=lambda each: -each[0]))
+                    found |= dict.fromkeys(self._rulers(op, Positions(axis, outer), members), size)
+        return iter(sorted(found, key=found.__getitem__, reverse=True))
+
+    def _rulers(
+        self, op: tf.Operation, own: Positions, members: list[tf.Operation]
+    ) -> Iterator[tuple[int, Positions]]:
+        """Follow the op's positions back to an input of the first product, which counts them."""
+        step = positions.backward(op, self._sharding, own)
+        for i, given in step.inputs.items() if step else ():
+            tensor, want = op.inputs[i], self._sharding.strategies[op.name].wants[i]
+            if op is not members[0]:
+                if tensor.op in members:
+                    yield from self._rulers(tensor.op, given, members)
+                    return
+            elif self._sharding.specs[tensor.name].has_rows:
+                is_split = want == Want(Form.ROWS, given.axis)
+                if symbolic.names_in(given.outer) == (symbolic.BATCH,) * is_split:
+                    yield i, given
 
     def _labelled(
         self, members: list[tf.Operation], i: int, start: Positions

@@ -30,7 +30,10 @@ class ChunkedRegion:
         first, i = region.ruler
         own = region.members[first].inputs[i]
         length = tf.convert_to_tensor(lengths_of(first.inputs[i])[own.axis])
-        self._total = length if own.outer == 1 else length // tf.maximum(trace.rows, 1)
+        if isinstance(own.outer, int):
+            self._total = length // (own.outer * own.inner)
+        else:
+            self._total = length // tf.maximum(trace.rows * own.outer.factor * own.inner, 1)
         has_draws = ops.has_draws(region.members)
         # The loop's inputs. Each member has, for each of its own, a name, an index or a constant.
         self._given: dict[tuple[str, Positions | None], tf.Tensor] = {

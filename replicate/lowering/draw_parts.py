@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from replicate.ir import symbolic
 from replicate.ir.placements import Shard
-from replicate.lowering.chunk_loop import Chunk
+from replicate.lowering.chunk_loop import Chunk, repeated
 from replicate.sharding.positions import Positions
 from replicate.sharding.strategies import Form, OpStrategy
 from replicate.tracing import draws
@@ -64,16 +64,19 @@ def of_chunk(draw: Draw, own: Positions, chunk: Chunk, rows: Window, numbers: Nu
     before = math.prod(lengths[: own.axis], start=passes)
     behind = math.prod(lengths[own.axis + 1 :], start=tf.constant(own.inner))
     first = rows.first * _for_each_row(before, rows)
-    size = chunk.size * behind
+    size, step = chunk.size * behind, tf.cast(behind, tf.int64)
+    whole, offset = (tf.cast(n, tf.int64) * step for n in (chunk.total, chunk.start))
 
-    def a_range(index: tf.Tensor) -> tf.Tensor:
-        turn, total, offset, step = (
-            tf.cast(n, tf.int64) for n in (index, chunk.total, chunk.start, behind)
-        )
-        return _of_range(draw, ((first + turn) * total + offset) * step, size, dtype, numbers)
+    def with_a_range(index: tf.Tensor, held: list[tf.Tensor]) -> list[tf.Tensor]:
+        start = first + tf.cast(index, tf.int64)
+        own = _of_range(draw, start * whole + offset, size, dtype, numbers)
+        return [tf.raw_ops.TensorListSetItem(input_handle=held[0], index=index, item=own)]
 
-    spec = tf.TensorSpec([None], dtype)
-    ranges = tf.map_fn(a_range, tf.range(before), parallel_iterations=1, fn_output_signature=spec)
+    form = {"element_shape": tf.stack([size]), "element_dtype": dtype}
+    (held,) = repeated(
+        with_a_range, before, [tf.raw_ops.TensorListReserve(num_elements=before, **form)]
+    )
+    ranges = tf.raw_ops.TensorListStack(input_handle=held, **form)
     lengths[own.axis] = passes * chunk.size * own.inner
     return tf.reshape(ranges, lengths)
 

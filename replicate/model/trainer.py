@@ -170,8 +170,7 @@ class ParallelTrainer(TemplateProxy):
                     if takes and kind != "predict":  # That is given a list.
                         data = lookahead.Taken(data, self.steps_per_execution)
                     if tuned:
-                        with engine.lock:
-                            driven = tuned.step_for(data, getattr(data, "element_spec", None))
+                        driven = tuned.step_for(data, getattr(data, "element_spec", None))
                     return driven(data)
             finally:
                 waiting.end()

@@ -50,14 +50,14 @@ class StepFunction:
         if not runner.obstacle_to_prefetch(setting):
             target = setting(engine.target)
             self.drive.prefetcher = Prefetcher(target.layout.devices, target.slices)
-        self._is_keras_graph = runner.has_stock_maker(name) and not engine.template.run_eagerly
+        self.is_keras_graph = runner.has_stock_maker(name) and not engine.template.run_eagerly
         self._short: dict[Hashable, Callable[[Nest], Nest] | None] = {}
 
     def __call__(self, data: Any) -> Any:
         peeks = self._batches_in_a_step == 1 and isinstance(data, lookahead.Batches)
         if not (self._takes_one_batch or peeks):
             with self._runner.driving(self.drive):
-                if self._is_keras_graph and isinstance(data, lookahead.Batches | lookahead.Taken):
+                if self.is_keras_graph and isinstance(data, lookahead.Batches | lookahead.Taken):
                     taken = lookahead.Taken(data, self._batches_in_a_step)
                     return [self._on_batch(batch, taken.element_spec) for batch in taken][-1]
                 return self._placed(data)

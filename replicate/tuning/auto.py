@@ -8,17 +8,18 @@ import dataclasses
 import functools
 import itertools
 import math
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import keras
 import tensorflow as tf
 
-from replicate._compat import tf_devices, tf_graphs
+from replicate._compat import keras_loops, tf_graphs
 from replicate.driver.engine import Engine
-from replicate.driver.options import Options
 from replicate.driver.target import Retarget, Target, unchanged
 from replicate.emit.errors import OutOfMemory
-from replicate.estimates import out_of_memory
+from replicate.estimates import out_of_memory, paper
 from replicate.feeding import lookahead
 from replicate.feeding.local_rows import LocalRows
 from replicate.parameters.optimizer_state import optimizers_of
@@ -87,9 +88,12 @@ class TunedStep:
         self._tuner, self._engine, self._model = tuner, tuner.engine, model
         self._steps, self._name, self._make = steps, name, make
         self._trains = name == "train_step"
-        self._loop: lookahead.Loop | None = None
+        self._loop: weakref.ref[lookahead.Loop] | None = None
+        self._lock = threading.RLock()
         self._start_afresh()
-        self._must_choose = self._trains and tuner.chosen_for != tuner.what_is_trained()
+        # After another `compile` the choice stands, unless it was made for batches that need more.
+        if tuner.chosen_for == tuner.what_is_trained() and not self._is_frugal(self._engine.target):
+            self._must_choose = False
 
     def _start_afresh(self) -> None:
         self._chosen: Chosen | None = None
@@ -100,21 +104,27 @@ class TunedStep:
         self._estimated: tuple[Shapes, float] | None = None  # with the fullness
 
     def step_for(self, batches: Sequence[Nest], spec: Nest) -> StepFunction:
-        for batch in batches:
-            shapes = _shapes_of(batch)
-            self._note_loop(shapes)
-            if not self._has_room_for(shapes):
-                self._prepare(batch, spec, shapes)
-        assert self._chosen
-        return self._chosen.step
+        with self._lock:
+            for batch in batches:
+                shapes = _shapes_of(batch)
+                self._note_loop(shapes)
+                if not self._has_room_for(shapes):
+                    self._prepare(batch, spec, shapes)
+            assert self._chosen
+            return self._chosen.step
+
+    def _is_frugal(self, target: Target) -> bool:
+        asked = self._engine.asked
+        has_more_parts = target.layout.micro_batches > asked.layout.micro_batches
+        return has_more_parts or target.recompute > asked.recompute
 
     def _note_loop(self, shapes: Shapes) -> None:
         """Choose again if a new `fit` has far smaller batches than the settings were made for."""
         loop = lookahead.ongoing()
-        if loop.has_epochs and loop is not self._loop:
-            self._loop, chosen = loop, self._chosen
-            if chosen and _frugality(chosen.target) != _frugality(self._engine.asked):
-                if all(own and 2 * own[0] <= old[0] for own, old in _pairs(shapes, self._tried[0])):
+        if loop.has_epochs and not (self._loop and self._loop() is loop):
+            self._loop = weakref.ref(loop)
+            if self._chosen and self._is_frugal(self._chosen.target):
+                if 2 * _rows(shapes) <= _rows(self._tried[0]):
                     self._start_afresh()
 
     def _has_room_for(self, shapes: Shapes) -> bool:
@@ -128,6 +138,11 @@ class TunedStep:
     def _prepare(self, batch: Nest, spec: Nest, shapes: Shapes) -> None:
         engine, group, before = self._engine, self._engine.process_group, self._chosen
         work = self._steps.workload(self._name, batch)
+        if not keras_loops.TAKES_BATCHES_IN_PYTHON or self._model.steps_per_execution > 1:
+            # Keras then traces the step for the dataset's spec, and not for the batch.
+            self._lengths_vary |= paper.Workload(self._name, spec).has_open_length
+        if self._lengths_vary:  # No step could use a trace of these lengths, so none is kept.
+            work = dataclasses.replace(work, captures={})
         search = Search(engine, work, group, self._lengths_vary, self._limit)
         choice = Choice(search, Trial(self._model, batch, spec, group), self._take_up)
         start = before.target if before else self._start()
@@ -157,14 +172,11 @@ class TunedStep:
             self._estimated = shapes, fullness
 
     def _start(self) -> Target:
-        tuner, now = self._tuner, self._engine.target
         if self._trains:
-            return tuner.laxest() if self._must_choose else now
-        if tuner.chosen_for is None:
-            tuner.use(now := tuner.laxest())
-        # Inference needs less memory than training, so it begins from what the user gave.
-        now = now.with_micro_batches(self._engine.asked.layout.micro_batches)
-        return dataclasses.replace(now, recompute=self._engine.asked.recompute, auto_shares=False)
+            return self._tuner.laxest() if self._must_choose else self._engine.target
+        # Inference needs less memory than training, and moves no weight.
+        laxest, now = self._tuner.laxest(), self._engine.target
+        return dataclasses.replace(_divided_as(laxest, now), auto_shares=False)
 
     def _from(self, start: Target, search: Search, shapes: Shapes) -> Iterator[Target]:
         """Yield the settings to try. The present ones need no estimate if they are likely to do."""
@@ -173,7 +185,7 @@ class TunedStep:
             is_likely = fullness * _growth(old, shapes) ** 2 <= self._limit
         else:
             is_likely = not self._trains and self._engine.process_group.count == 1
-        if is_likely or (not tf_devices.memory_limits() and self._engine.process_group.count == 1):
+        if is_likely:
             yield start
         places = places_for(start) if self._trains else [start.weights_device]
         for place in itertools.dropwhile(start.weights_device.__ne__, places):
@@ -184,7 +196,7 @@ class TunedStep:
             self._tuner.use(target)
         if self._chosen and self._chosen.target == target:
             return self._chosen.step
-        return self._make(unchanged if self._trains else functools.partial(_as_frugal_as, target))
+        return self._make(unchanged if self._trains else functools.partial(_divided_as, target))
 
     def _announce(self, chosen: Chosen, search: Search, is_first: bool) -> None:
         if not self._trains:
@@ -200,29 +212,20 @@ def _placing(target: Target) -> Hashable:
     return target.weights_device, target.shares, target.stage_shares
 
 
-def _frugality(options: Options) -> tuple[int, bool]:
-    return options.layout.micro_batches, options.recompute
-
-
-def _as_frugal_as(model: Target, target: Target) -> Target:
-    own = target.with_micro_batches(model.layout.micro_batches)
-    return dataclasses.replace(own, recompute=model.recompute)
+def _divided_as(other: Target, target: Target) -> Target:
+    own = target.with_micro_batches(other.layout.micro_batches)
+    return dataclasses.replace(own, recompute=other.recompute, shares=other.shares)
 
 
 def _shapes_of(batch: Nest) -> Shapes:
     if isinstance(batch, tuple) and batch and isinstance(batch[0], LocalRows):
         batch = batch[0].specs(), *batch[1:]
-    leaves = tf.nest.flatten(batch)
-    parts = (
-        p
-        for leaf in leaves
-        for p in (tf.nest.flatten(leaf, True) if tf.is_tensor(leaf) else [leaf])
-    )
+    parts = tf.nest.flatten(batch, expand_composites=True)
     return tuple(tuple(part.shape) for part in parts if hasattr(part, "shape"))
 
 
-def _pairs(some: Shapes, others: Shapes) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    return zip(some, others, strict=False)
+def _rows(shapes: Shapes) -> int:
+    return next((shape[0] for shape in shapes if shape), 0)
 
 
 def _lengths(shapes: Shapes) -> Shapes:
@@ -234,6 +237,7 @@ def _growth(old: Shapes, new: Shapes) -> float:
     if list(map(len, old)) != list(map(len, new)):
         return math.inf
     factors = (
-        [max(n / max(m, 1), 1) for m, n in zip(*pair, strict=True)] for pair in _pairs(old, new)
+        [max(n / max(m, 1), 1) for m, n in zip(*pair, strict=True)]
+        for pair in zip(old, new, strict=True)
     )
     return max(map(math.prod, factors), default=1)

@@ -108,11 +108,9 @@ class Choice:
             rivals = [
                 t for t in itertools.islice(others, 1) if _FEWER * t.layout.micro_batches <= count
             ]
-        yield (
-            first
-            if times or not rivals
-            else first._replace(seconds=self._trial.seconds(first.step))
-        )
+        if rivals and not times:
+            first = first._replace(seconds=self._trial.seconds(first.step))
+        yield first
         if rival := self._first(rivals, times=True):
             yield rival
 

@@ -19,7 +19,8 @@ from replicate.util import limits, waiting
 from replicate.util.shortcuts import Shortcut
 
 _AFTER_A_FAILURE = 0.6  # The next setting must need so much of what one that ran out needed.
-_OF_THE_GAIN = 0.25  # If micro-batches save less of what they should, the samples are coupled.
+_MOST_FAILURES = 4  # among the counts of micro-batches, before something else is tried
+_FEW = 4  # micro-batches
 
 
 class _Verdict(NamedTuple):
@@ -103,25 +104,44 @@ class Search:
     def _with_any_count(self, target: Target) -> Iterator[Target]:
         """Each count is the least that could do, so the first that fits is the fewest."""
         rows = max(target.rows_by_replica(self.work.rows or 1))
+        self.verdict(target)  # This builds the model's layers.
         is_free = target.auto_micro_batches and not keeps_slices(self.engine)
         most = min(rows, limits.MOST["micro_batches"]) if is_free else 0
-        before = None  # the fullness under the last count, if that was above 1
+        tried: list[Target] = []
         while True:
-            fullness, count = self.verdict(target).fullness, target.layout.micro_batches
-            if fullness <= self.limit and target not in self._failed:
+            if self.verdict(target).fullness <= self.limit and target not in self._failed:
                 yield target
-            if count >= most:
+            tried.append(target)
+            is_hopeless = len(self._failed.intersection(tried)) >= _MOST_FAILURES
+            if is_hopeless or target.layout.micro_batches >= most:
                 return
-            if before and before - fullness < _OF_THE_GAIN * (before - self.limit):
-                self.is_coupled = True
+            if not (size := self._smaller_slice(tried)):
                 return
-            size = -(-rows // count)
-            if size * self._growth(target, 1 / USABLE) < 1:  # Not even one row would fit.
-                return
-            smaller = int(size * self._growth(target, self.limit)) if fullness else size // 2
-            before = fullness if count > 1 else None
-            count = -(-rows // max(min(smaller, size - 1), 1))
-            target = target.with_micro_batches(min(count, most))
+            target = target.with_micro_batches(min(-(-rows // size), most))
+
+    def _smaller_slice(self, tried: list[Target]) -> int:
+        """Return the most rows that a slice may have after those counts, or 0 if none would do.
+
+        A plan of many micro-batches takes long to make. So two of a few come first, which show
+        how much stays whatever the count, as where batch norm holds them all.
+        """
+        last, rows = tried[-1], self.work.rows
+        size, count = last.rows_of_a_slice(rows), last.layout.micro_batches
+        if not self.verdict(last).fullness:  # It ran out, and there is no estimate.
+            return size // 2
+        if size * self._growth(last, 1 / USABLE) < 1:
+            return 0
+        divided = [target for target in tried if target.layout.micro_batches > 1]
+        if len(divided) < 2:
+            wanted = max(min(int(size * self._growth(last, self.limit)), size - 1), 1)
+            return wanted if count * size <= _FEW * wanted else max(wanted, -(-size // 2))
+        earlier, fullness = (self.verdict(target).fullness for target in divided[-2:])
+        for_each_row = (earlier - fullness) / (divided[-2].rows_of_a_slice(rows) - size)
+        if fullness - for_each_row * (size - 1) > self.limit:
+            self.is_coupled |= fullness - for_each_row * size > 1
+            return 0
+        spare = math.ceil((fullness - self.limit) / max(for_each_row, 1e-9))
+        return max(size - max(spare, 1), 1)
 
     def _growth(self, target: Target, fullness: float) -> float:
         found = self.verdict(target).estimate

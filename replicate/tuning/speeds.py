@@ -13,6 +13,7 @@ from replicate._compat import keras_graphs, tf_devices, tf_tapes
 from replicate.emit.process_group import ProcessGroup
 
 _LONG_ENOUGH = 0.02  # seconds, for a run to outweigh its launch
+_TOO_LONG = 0.2  # for the slowest device, if that is far slower
 _LEAST_SIDE, _MOST_SIDE, _MOST_PRODUCTS = 64, 4096, 64
 _OF_MEMORY = 1 / 32  # for one matrix
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 20
@@ -31,7 +32,10 @@ def measure(template: keras.Model, devices: Sequence[str], group: ProcessGroup) 
         found = {device: _seconds(device, dtype, side, count) for device in order}
         return group.everyones([found[device] for device in devices])
 
-    while count < _MOST_PRODUCTS and min(seconds() + seconds()) < _LONG_ENOUGH:
+    while count < _MOST_PRODUCTS:
+        best = np.minimum(seconds(), seconds())
+        if best.min() >= _LONG_ENOUGH or best.max() >= _TOO_LONG:
+            break
         side, count = (2 * side, count) if 2 * side <= largest else (side, 2 * count)
     return of_times(seconds)
 
@@ -57,7 +61,7 @@ def of_times(seconds: Callable[[int], list[float]]) -> list[float]:
 
 
 def _compute_dtype(template: keras.Model) -> tf.DType:
-    layers = (layer for layer in keras_graphs.layers_in(template) if layer.weights)
+    layers = keras_graphs.layers_in(template)
     counts = collections.Counter(tf.as_dtype(layer.compute_dtype) for layer in layers)
     return next((dtype for dtype, _ in counts.most_common() if dtype.is_floating), tf.float32)
 

@@ -47,6 +47,10 @@ class Trial(SavedState):
 
     @contextlib.contextmanager
     def _repeating(self, step: StepFunction) -> Iterator[Callable[[], object]]:
+        if not step.is_keras_graph:  # What it runs may never be shown to `_before_run`.
+            if self.refuses_effects:
+                raise CannotUndo("its step function is its own")
+            self.add()
         batches = lookahead.Batches(itertools.repeat(self._batch), self._spec)
         with (
             overridden(step.drive, before_run=self._before_run),

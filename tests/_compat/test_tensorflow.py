@@ -69,6 +69,18 @@ def test_an_op_can_be_made_again_in_another_type():
     assert (wide.op.type, wide.dtype) == ("Sum", tf.float32)
 
 
+def test_an_op_can_be_made_again_on_other_shapes_in_a_call_of_its_own():
+    with tf_graphs.new_graph("outer").as_default():
+        softmax = tf.nn.softmax(tf.compat.v1.placeholder(tf.float32, [2, 3])).op
+        call, _function = tf_functions.call_apart(
+            lambda given: tf_graphs.remade(softmax, list(given)).outputs, [tf.ones((5, 3))]
+        )
+    (body,) = tf_graphs.called_graphs(call)
+    assert call.outputs[0].shape == (5, 3) and "Softmax" in {
+        op.type for op in body.get_operations()
+    }
+
+
 def test_what_the_callers_hold_can_be_found():
     held = {"optimizer": keras.optimizers.SGD()}
     assert call_stack.held_by_callers(keras.optimizers.SGD) == [held["optimizer"]]

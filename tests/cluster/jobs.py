@@ -15,9 +15,10 @@ from keras import callbacks, layers
 
 import replicate
 from benchmarks import private_memory
-from replicate._compat import tf_profiles
+from replicate._compat import tf_devices, tf_profiles
 from replicate.parameters import owners
 from replicate.plan import cost
+from replicate.tuning import speeds
 from tests import parts, resuming
 from tests.cluster import disagreements
 from tests.models import CASES
@@ -196,6 +197,25 @@ class Job:
         own = shard_rows(name)[self.index]
         return logs_of_each_output(self.wrap(two_outputs), own, steps_per_execution)
 
+    def unequal(self):
+        yield "auto", self.choose_for_a_weaker_worker
+        yield "given", lambda: noisy_epochs(self.wrap(noisy, shares=[1, 2, 9]))
+        yield "too_few", lambda: self.wrap(mlp, shares=[1, 2])
+        replicate.join_cluster(sharded=True)
+        rows = shard_rows("as_the_devices")[self.index]
+        yield "shards", lambda: train_on(self.wrap(mlp, shares=[3, 1, 2]), rows)
+
+    def choose_for_a_weaker_worker(self):
+        """The second worker's device is half as quick as the chief's two, and far smaller."""
+        limits = dict.fromkeys(["CPU:1", "CPU:2"], 2**19 if self.index else 2**30)
+        with (
+            mock.patch.object(speeds, "_seconds", lambda *_: 1 + self.index),
+            mock.patch.object(tf_devices, "memory_limits", lambda: limits),
+        ):
+            model = self.wrap(noisy, micro_batches="auto", shares="auto")
+            results, target = noisy_epochs(model), model._engine.target
+        return results, target.shares, target.layout.micro_batches
+
     def on_gpus(self):
         yield "environment", lambda: (self.index, os.environ["CUDA_VISIBLE_DEVICES"], grows())
         yield "spread", self.spread
@@ -325,6 +345,18 @@ def clipped(model):
     model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3, global_clipnorm=0.5), "mse")
     history = model.fit(X, Y, batch_size=11, epochs=2, shuffle=False, verbose=0).history
     return history, model.predict(X, verbose=0), model.get_weights()
+
+
+def noisy():
+    body = layers.Dense(1024, "tanh"), layers.Dropout(0.2), layers.Dense(3)
+    return parts.stack((8,), layers.BatchNormalization(), *body)
+
+
+def noisy_epochs(model):
+    x, y = np.tile(X, (12, 1)), np.tile(Y, (12, 1))
+    model.compile("sgd", "mse")
+    history = model.fit(x, y, batch_size=250, epochs=2, shuffle=False, verbose=0).history
+    return history, model.predict(x, 250, verbose=0), model.get_weights()
 
 
 def grows():

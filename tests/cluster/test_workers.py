@@ -83,6 +83,23 @@ def test_micro_batches(both):
     assert_everywhere(CASES["mlp"].exercise(reference(mlp)), both("micro"))
 
 
+def test_workers_that_differ_agree_on_shares_and_micro_batches(folder):
+    got, shares, counts = zip(*(found["auto"] for found in results("unequal", folder)), strict=True)
+    assert_everywhere(jobs.noisy_epochs(reference(jobs.noisy)), got)
+    assert shares == ((2, 2, 1),) * 2 and counts[0] == counts[1] > 1
+
+
+def test_shares_list_the_replicas_of_every_worker(folder):
+    found = {
+        key: [own[key] for own in results("unequal", folder)]
+        for key in ("given", "shards", "too_few")
+    }
+    assert_everywhere(jobs.noisy_epochs(reference(jobs.noisy)), found["given"])
+    batches = [a + b for a, b in zip(*jobs.shard_rows("as_the_devices"), strict=True)]
+    assert_everywhere(jobs.train_on(reference(mlp), batches), found["shards"])
+    assert all("each of the 3 replicas" in error for error in found["too_few"])
+
+
 def test_verify(both):
     assert both("verify") == (True, True)
 

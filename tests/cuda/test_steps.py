@@ -85,3 +85,26 @@ def test_copies_are_few_where_the_arithmetic_could_hide_little():
         return len(of_kind(late_step(model, (np.ones((rows, 512), "f"),) * 2), "peer"))
 
     assert 2 * copies(8) < copies(2**15)
+
+
+def long_sequences():
+    x = inputs = keras.Input((2048, 64))
+    x += layers.MultiHeadAttention(2, 32, dropout=0.1)(x, x, use_causal_mask=True)
+    return keras.Model(inputs, layers.Dense(1)(layers.Dense(16384, "relu")(x)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("xla", [False, "auto"])
+def test_chunks_of_a_sequence_neither_hold_the_host_up_nor_add_up(xla):
+    model = compiled(long_sequences, xla=xla, gpus=2, recompute=True)
+    batch = ones(model, rows=2)
+    calls = late_step(model, batch)
+    assert not of_kind(calls, "module", "error")
+    assert all("dropout/Cast" in op for op in round_trips(calls))  # Keras reads its seed so too.
+    assert not [
+        call.op for call in of_kind(calls, "sync") if call.op and "edge_name=copy" not in call.op
+    ]
+    before = tf.config.experimental.get_memory_info("GPU:1")["current"]
+    tf.config.experimental.reset_memory_stats("GPU:1")
+    model.train_on_batch(*batch)
+    assert tf.config.experimental.get_memory_info("GPU:1")["peak"] - before < 2048 * 16384 * 4

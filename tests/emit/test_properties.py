@@ -39,6 +39,18 @@ def test_joining_undoes_splitting_and_no_slice_is_empty(rows, replicas, micro, a
 
 
 @seeded
+@given(
+    st.integers(0, 10**8), st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=9), st.integers(1, 4)
+)
+def test_shares_divide_all_the_rows_in_proportion(rows, shares, micro_batches):
+    sizes = slice_sizes(rows, len(shares), micro_batches, shares)
+    assert sizes == slice_sizes(tf.constant(rows), len(shares), micro_batches, shares)
+    by_replica = np.reshape(sizes, (-1, micro_batches))
+    assert by_replica.sum() == rows and by_replica.min() >= 0 and np.ptp(by_replica, 1).max() <= 1
+    assert np.abs(by_replica.sum(1) - rows * np.divide(shares, sum(shares))).max() <= 1 + rows / 2e4
+
+
+@seeded
 @given(names, names)
 def test_names_are_new_readable_and_repeatable(taken, originals):
     def give():

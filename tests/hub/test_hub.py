@@ -81,8 +81,8 @@ def test_a_task_trains_as_on_one_device_and_its_preset_opens(name, tmp_path):
 
     plain, parallel = pair(build, 3, sync_batch_norm=True, strict=True)
     assert_close(results(plain), got := results(parallel), 5e-4)
-    if plain.preprocessor is None and VERSION < (0, 29):  # KerasHub itself cannot save it.
-        return
+    if plain.preprocessor is None and VERSION < (0, 29):
+        pytest.skip("It trains alike, but this KerasHub cannot save a task with no preprocessor.")
     parallel.save_to_preset(tmp_path)
     loaded = type(plain).from_preset(str(tmp_path))
     assert_close(got[-1], loaded.predict(x, verbose=0), 5e-4)
@@ -228,8 +228,8 @@ def test_a_seq2seq_models_caches_stay_on_their_stages():
     given = np.arange(32) < [[3], [4]]
     prompts = both_ends({"token_ids": ints(255, 32)[:2] * given, "padding_mask": given})
     assert_close(generated(plain, prompts, None), generated(parallel, prompts, None))
-    if VERSION < (0, 32):  # That keeps each as one tensor.
-        return
+    if VERSION < (0, 32):
+        pytest.skip("It generates alike, but this KerasHub keeps each cache as one tensor.")
     copies, _ = fakegpu.watch(lambda: generated(parallel, prompts, None))
     cache = 2 * 4 * 2 * 32 * 32 * 4  # There are two of this size, and 29 tokens.
     assert sum(size for link, size in copies.items() if ">" in link) < 5 * cache, copies
@@ -389,3 +389,31 @@ def test_a_reloaded_model_generates_with_no_notice_about_its_tokenizer(tmp_path)
     with our_warnings() as warned:
         assert parallel.generate(TEXTS[:2], 20) == plain.generate(TEXTS[:2], 20)
     assert warned == []
+
+
+LONG = {"vocabulary_size": 128, "num_layers": 1, "hidden_dim": 8, "intermediate_dim": 16}
+GROUPED = {"num_query_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: models.LlamaCausalLM(models.LlamaBackbone(**LONG, **GROUPED), None),
+        lambda: models.GemmaCausalLM(
+            models.GemmaBackbone(**LONG, **GROUPED, head_dim=4, final_logit_soft_cap=3), None
+        ),
+        lambda: models.GPT2CausalLM(models.GPT2Backbone(**LONG, num_heads=2), None),
+    ],
+    ids=["llama", "gemma", "gpt2"],
+)
+def test_a_long_sequence_takes_its_attention_and_its_head_in_chunks(build, chunked):
+    ids = ints(128, 64, rows=4)
+    mask = np.arange(64) < np.array([[64], [9], [40], [1]])
+
+    def results(model):
+        model.compile(keras.optimizers.SGD(0.1), jit_compile=False)
+        x = {"token_ids": ids, "padding_mask": mask}
+        return model.train_on_batch(x, ids[::-1], mask), model.get_weights()
+
+    assert_close(*map(results, pair(lambda: adapted(build), 2, recompute=True)), 1e-4)
+    assert ["Softmax" in types for types in chunked] == [True, False]

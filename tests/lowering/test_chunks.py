@@ -8,34 +8,13 @@ from keras import layers, losses, ops
 
 import replicate
 from replicate._compat import tf_devices
-from replicate.lowering import chunks
 from tests.parts import floats, ints, padded, stack
 from tests.rig import DEVICES, assert_close, needs_emulation, needs_gpus, pair, parallelize, slow
 
-pytestmark = needs_gpus
+pytestmark = [needs_gpus, pytest.mark.usefixtures("chunked")]
 LENGTH, WORDS, ROWS = 67, 130, 7
 IDS, TARGETS = padded(WORDS, LENGTH)[-ROWS:], ints(WORDS, LENGTH, rows=ROWS)
 FROM_LOGITS = losses.SparseCategoricalCrossentropy(from_logits=True)
-
-
-@pytest.fixture(autouse=True)
-def small_gpus(monkeypatch):
-    limits = dict.fromkeys(tf_devices.memory_limits(), 2**19)
-    monkeypatch.setattr(tf_devices, "memory_limits", lambda: limits)
-
-
-@pytest.fixture
-def regions(monkeypatch):
-    """The types of the ops in each region that has been put in a loop."""
-    found, usual = [], chunks.ChunkedRegion.replace
-
-    def replace(self, *arguments):
-        op, loop = usual(self, *arguments)
-        found.append({each.type for each in loop.stands_for})
-        return op, loop
-
-    monkeypatch.setattr(chunks.ChunkedRegion, "replace", replace)
-    return found
 
 
 def language_model(*head, length=LENGTH, masks=False):
@@ -107,29 +86,29 @@ HEADS = {
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_a_head_runs_in_chunks_with_its_loss_and_metrics(name, regions):
+def test_a_head_runs_in_chunks_with_its_loss_and_metrics(name, chunked):
     assert_trains_alike(*HEADS[name])
-    assert regions and all("ArgMax" in types for types in regions)
+    assert chunked and all("ArgMax" in types for types in chunked)
 
 
 @pytest.mark.parametrize("xla", [False, slow(True)])
 @pytest.mark.parametrize("dropout", [0, 0.3])
-def test_attention_runs_in_chunks_and_draws_one_devices_numbers(dropout, xla, regions):
+def test_attention_runs_in_chunks_and_draws_one_devices_numbers(dropout, xla, chunked):
     assert_trains_alike(attending(dropout=dropout), xla=xla)
-    attentions = [types for types in regions if "Softmax" in types]
-    assert len(attentions) >= 2 and len(regions) == 1.5 * len(attentions)
+    attentions = [types for types in chunked if "Softmax" in types]
+    assert len(attentions) >= 2 and len(chunked) == 1.5 * len(attentions)
     assert all(any("Random" in kind for kind in types) == bool(dropout) for types in attentions)
 
 
 @pytest.mark.parametrize("xla", [False, slow(True)])
-def test_open_lengths_are_divided_as_each_batch_needs(xla, regions):
+def test_open_lengths_are_divided_as_each_batch_needs(xla, chunked):
     def batches():
         yield from ((IDS[:rows, :n], TARGETS[:rows, :n]) for rows, n in [(4, 9), (3, 1), (5, 67)])
 
     specs = (tf.TensorSpec((None, None), "int32"),) * 2
     data = tf.data.Dataset.from_generator(batches, output_signature=specs)
     assert_trains_alike(attending(None, dropout=0.3), xla=xla, data={"x": data})
-    assert any("Softmax" in types for types in regions)
+    assert any("Softmax" in types for types in chunked)
 
 
 @pytest.mark.parametrize(
@@ -137,17 +116,17 @@ def test_open_lengths_are_divided_as_each_batch_needs(xla, regions):
     [{"stages": 2, "micro_batches": 2}, slow({"shares": [2, 1], "weights_device": "spread"})],
     ids=["stages", "shares"],
 )
-def test_chunks_go_with_other_options(options, regions):
+def test_chunks_go_with_other_options(options, chunked):
     assert_trains_alike(attending(), **options)
-    assert regions
+    assert chunked
 
 
-def test_without_recompute_only_what_is_too_large_is_chunked(regions):
+def test_without_recompute_only_what_is_too_large_is_chunked(chunked):
     def fit(rows):
         parallel = parallelize(language_model, 2)
         parallel.compile("sgd", FROM_LOGITS, jit_compile=False)
         parallel.train_on_batch(ints(WORDS, LENGTH, rows=rows), ints(WORDS, LENGTH, rows=rows))
-        return len(regions)
+        return len(chunked)
 
     assert (fit(6), fit(8)) == (0, 1)
 
@@ -167,7 +146,7 @@ def test_what_mixes_positions_or_samples_gives_one_devices_result(mixing):
     assert_trains_alike(lambda: language_model(layers.Dense(WORDS), mixing()), tolerance=1e-4)
 
 
-def test_a_gradient_of_a_gradient_goes_through_the_chunks(regions):
+def test_a_gradient_of_a_gradient_goes_through_the_chunks(chunked):
     def build():
         x = keras.Input((LENGTH, 4))
         return keras.Model(x, layers.Dense(1)(layers.MultiHeadAttention(2, 4)(x, x)))
@@ -182,7 +161,7 @@ def test_a_gradient_of_a_gradient_goes_through_the_chunks(regions):
         return outer.gradient(penalty, model.trainable_weights)
 
     assert_close(*map(slopes, pair(build, 2, recompute=True)), 1e-4)
-    assert regions
+    assert chunked
 
 
 @needs_emulation

@@ -27,3 +27,7 @@ def test_no_division_is_much_lighter_than_the_chosen_one(loads, count):
     every = list(itertools.combinations(range(1, len(loads)), count - 1))
     assert tuple(ends) in every
     assert heaviest(ends) <= 1.04 * min(map(heaviest, every))
+
+
+def test_each_stage_bears_its_share():
+    assert stage_balance.balance([1] * 12, [0] * 12, [1, 3, 2]) == [2, 8]
