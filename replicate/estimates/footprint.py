@@ -169,7 +169,9 @@ class Footprint:
                 purpose = known.get(tensor.name) or Purpose(ACTIVATIONS, layer)
                 self._purposes[tensor.name] = purpose
                 is_fused = compiled and op.type in ops.ELEMENTWISE and tensor.name not in outer
-                if self._is_view(op) or (is_fused and readers[tensor.name] < 2):
+                is_fused &= readers[tensor.name] < 2
+                is_fused |= compiled and op.type == "Tile" and tensor.name not in outer
+                if self._is_view(op) or is_fused:
                     shares = reads[i : i + 1] if op.type in _VIEWS else reads
                     results.append(Result(key(tensor), 0, purpose, shares))
                 else:

@@ -14,7 +14,7 @@ from replicate.lowering import draw_parts
 from replicate.lowering.chunk_loop import Chunk, ChunkLoop, Count, lengths_of
 from replicate.lowering.chunk_regions import MEASURES, Region
 from replicate.lowering.partitioner import Partitioner
-from replicate.sharding.positions import ByPosition, Positions
+from replicate.sharding.positions import ByPosition, Positions, counts_positions
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import ops, shape_folding
 from replicate.tracing.draws import Draw, Numbers
@@ -182,6 +182,8 @@ class ChunkedRegion:
             entries[j] = tf.maximum(entries[j] // tf.maximum(total, 1) * size, -1)
             inputs[i] = tf.stack(entries)
         made = tf_graphs.remade(op, inputs).outputs
+        if own and counts_positions(op, own):
+            return [made[0] + inputs[0] * tf.cast(chunk.start, made[0].dtype)]
         if own is None and step.axes.reduction == "Mean":
             dtype = made[0].dtype
             return [made[0] * tf.cast(chunk.size / tf.maximum(chunk.total, 1), dtype)]

@@ -59,7 +59,21 @@ def backward(op: tf.Operation, sharding: Sharding, wanted: Positions) -> ByPosit
             wanted, *(sharding.specs[t.name].shape for t in (*op.outputs, op.inputs[0]))
         )
         return own and ByPosition({0: own}, {1: wanted.axis}, [wanted], axes)
+    if counts_positions(op, wanted):
+        return ByPosition({0: wanted}, {}, [wanted], axes)
     return _along(op, sharding, axes, axes.outputs[0][wanted.axis], wanted)
+
+
+def counts_positions(op: tf.Operation, own: Positions) -> bool:
+    """Tell whether it adds up one integer along the positions, as for a causal mask.
+
+    A chunk of its result then follows from where that chunk begins.
+    """
+    if op.type != "Cumsum" or op.inputs[0].op.type != "Fill" or op.get_attr("reverse"):
+        return False
+    axis, rank = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.rank
+    is_along = axis is not None and rank and own == Positions(int(axis) % rank)
+    return bool(is_along) and op.outputs[0].dtype.is_integer
 
 
 def _axes(op: tf.Operation, sharding: Sharding) -> Axes | None:
