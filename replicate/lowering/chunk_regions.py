@@ -175,7 +175,7 @@ class _Finder:
 
         The product may work on merged axes, which only a later reshape tells apart.
         """
-        found = {}
+        found: dict[tuple[int, Positions], int] = {}  # with their counts
         for op in (op for op in members if op is members[0] or op.type == "Reshape"):
             for axis, length in enumerate(self._sharding.specs[op.outputs[0].name].shape or ()):
                 outer: Length = symbolic.ROWS if symbolic.follows_batch(length) else 1

@@ -17,7 +17,7 @@ from replicate.lowering.partitioner import Partitioner
 from replicate.sharding.positions import ByPosition, Positions, counts_positions
 from replicate.sharding.strategies import Sharding
 from replicate.tracing import ops, shape_folding
-from replicate.tracing.draws import Draw, Numbers
+from replicate.tracing.draws import Numbers
 from replicate.tracing.trace import Trace
 
 
@@ -172,7 +172,9 @@ class ChunkedRegion:
         own = step.outputs[0]
         if own and ops.is_draw(op):
             rows = draw_parts.Window(*given[:3])
-            return [draw_parts.of_chunk(Draw.of(op, inputs), own, chunk, rows, self._numbers)]
+            return [draw_parts.of_chunk(op, inputs, own, chunk, rows, self._numbers)]
+        if own and counts_positions(op, own):
+            return [_counted(op, inputs, chunk)]
         if op.type in ("EnsureShape", "PlaceholderWithDefault"):  # Their shapes are the whole's.
             return [tf.identity(inputs[0])]
         for i, j in step.entries.items():
@@ -182,12 +184,22 @@ class ChunkedRegion:
             entries[j] = tf.maximum(entries[j] // tf.maximum(total, 1) * size, -1)
             inputs[i] = tf.stack(entries)
         made = tf_graphs.remade(op, inputs).outputs
-        if own and counts_positions(op, own):
-            return [made[0] + inputs[0] * tf.cast(chunk.start, made[0].dtype)]
         if own is None and step.axes.reduction == "Mean":
             dtype = made[0].dtype
             return [made[0] * tf.cast(chunk.size / tf.maximum(chunk.total, 1), dtype)]
         return list(made)
+
+
+def _counted(op: tf.Operation, inputs: list[tf.Tensor], chunk: Chunk) -> tf.Tensor:
+    part = inputs[0]
+    if op.type == "Cumsum":
+        return tf_graphs.remade(op, inputs).outputs[0] + part * tf.cast(chunk.start, part.dtype)
+    below, above = (tf.cast(count, tf.int64) for count in inputs[1:])
+    *_, rows, columns = lengths_of(part)
+    own = tf.cast(tf.range(chunk.start, chunk.start + rows), tf.int64)[:, None]
+    every = tf.cast(tf.range(columns), tf.int64)
+    is_inside = ((below < 0) | (every >= own - below)) & ((above < 0) | (every <= own + above))
+    return tf.where(is_inside, part, tf.zeros((), part.dtype))
 
 
 def _is_a_small_constant(tensor: tf.Tensor) -> bool:

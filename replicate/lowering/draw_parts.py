@@ -54,28 +54,39 @@ def made(
     return tf.ensure_shape(part, output.shape)
 
 
-def of_chunk(draw: Draw, own: Positions, chunk: Chunk, rows: Window, numbers: Numbers) -> tf.Tensor:
+def of_chunk(
+    op: tf.Operation,
+    inputs: list[tf.Tensor],
+    own: Positions,
+    chunk: Chunk,
+    rows: Window,
+    numbers: Numbers,
+) -> tf.Tensor:
     """Make a chunk of a slice's part of a draw whose numbers come in order.
 
     It is a range of those for each index before the positions, such as each head of each row.
     """
-    lengths, dtype = tf.unstack(tf.cast(draw.arguments["shape"], tf.int32)), draw.arguments["dtype"]
+    draw, static, dtype = Draw.of(op, inputs), op.outputs[0].shape, op.outputs[0].dtype
+    lengths = tf.unstack(tf.cast(draw.arguments["shape"], tf.int32), static.rank)
     passes = lengths[own.axis] // tf.maximum(chunk.total * own.inner, 1)
     before = math.prod(lengths[: own.axis], start=passes)
     behind = math.prod(lengths[own.axis + 1 :], start=tf.constant(own.inner))
     first = rows.first * _for_each_row(before, rows)
+    fills_counts = not own.inner * math.prod(filter(None, static[own.axis + 1 :])) % _WORDS
     size, step = chunk.size * behind, tf.cast(behind, tf.int64)
     whole, offset = (tf.cast(n, tf.int64) * step for n in (chunk.total, chunk.start))
 
     def with_a_range(index: tf.Tensor, held: list[tf.Tensor]) -> list[tf.Tensor]:
-        start = first + tf.cast(index, tf.int64)
-        own = _of_range(draw, start * whole + offset, size, dtype, numbers)
-        return [tf.raw_ops.TensorListSetItem(input_handle=held[0], index=index, item=own)]
+        start = (first + tf.cast(index, tf.int64)) * whole + offset
+        if fills_counts:
+            part = _skipping(draw, start, dtype).but(shape=tf.stack([size])).made(numbers)
+        else:
+            part = _of_range(draw, start, size, dtype, numbers)
+        return [tf.raw_ops.TensorListSetItem(input_handle=held[0], index=index, item=part)]
 
     form = {"element_shape": tf.stack([size]), "element_dtype": dtype}
-    (held,) = repeated(
-        with_a_range, before, [tf.raw_ops.TensorListReserve(num_elements=before, **form)]
-    )
+    room = tf.raw_ops.TensorListReserve(num_elements=before, **form)
+    (held,) = repeated(with_a_range, before, [room])
     ranges = tf.raw_ops.TensorListStack(input_handle=held, **form)
     lengths[own.axis] = passes * chunk.size * own.inner
     return tf.reshape(ranges, lengths)
@@ -86,7 +97,12 @@ def _of_range(
 ) -> tf.Tensor:
     lead = start % _WORDS
     longer = _skipping(draw, start - lead, dtype).but(shape=tf.stack([size + _WORDS - 1]))
-    return _from(longer.made(numbers), lead, size)
+    drawn = longer.made(numbers)
+    # The lead is on the GPU, so to cut by it would make the host wait.
+    part = drawn[:size]
+    for skipped in range(1, _WORDS):
+        part = tf.where(tf.equal(lead, skipped), drawn[skipped : skipped + size], part)
+    return part
 
 
 def _skipping(draw: Draw, elements: tf.Tensor, dtype: tf.DType) -> Draw:

@@ -104,7 +104,7 @@ def _leading(inner: dict[int, int], outputs: Sequence[int]) -> Rule:
 rule("AdjustHue AdjustSaturation HSVToRGB RGBToHSV")(_leading({0: 1}, [1]))
 rule("FFT IFFT IRFFT RFFT")(_leading({0: 1}, [1]))
 rule("FFT2D IFFT2D IRFFT2D RFFT2D Cholesky MatrixInverse")(_leading({0: 2}, [2]))
-rule("MatrixBandPart MatrixSquareRoot")(_leading({0: 2}, [2]))
+rule("MatrixSquareRoot")(_leading({0: 2}, [2]))
 rule("AdjustContrastv2 FFT3D IFFT3D IRFFT3D RFFT3D")(_leading({0: 3}, [3]))
 rule("TopKV2")(_leading({0: 1}, [1, 1]))
 rule("NthElement")(_leading({0: 1}, [0]))
@@ -209,6 +209,7 @@ def _padded(op: Op) -> list[int]:
 
 rule("LogSoftmax Softmax")(_along(lambda op: [-1]))
 rule("Cumprod Cumsum CumulativeLogsumexp ReverseV2")(_along(lambda op: op.ints(1)))
+rule("MatrixBandPart")(_along(lambda op: [-2, -1]))
 rule("Roll")(_along(lambda op: op.ints(2)))
 rule("SplitV")(_along(lambda op: op.ints(2), keeps_length=False))
 rule("MirrorPad Pad PadV2")(_along(_padded, keeps_length=False))

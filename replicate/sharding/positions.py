@@ -46,6 +46,8 @@ def forward(
     if op.type == "Reshape":
         moved = _reshaped(own, *(sharding.specs[t.name].shape for t in (op.inputs[0], *op.outputs)))
         return moved and ByPosition({0: own}, {1: moved.axis}, [moved], axes)
+    if counts_positions(op, own):
+        return ByPosition({0: own}, {}, [own], axes)
     found = i in axes.inputs and _along(op, sharding, axes, axes.inputs[i][own.axis], own)
     return found if found and all(p.lie_as(found.inputs.get(i)) for i, p in known.items()) else None
 
@@ -65,10 +67,12 @@ def backward(op: tf.Operation, sharding: Sharding, wanted: Positions) -> ByPosit
 
 
 def counts_positions(op: tf.Operation, own: Positions) -> bool:
-    """Tell whether it adds up one integer along the positions, as for a causal mask.
+    """Tell whether a chunk of its result needs only to know where that chunk begins.
 
-    A chunk of its result then follows from where that chunk begins.
+    Causal masks are made so: as a band of a matrix, or by adding up one integer.
     """
+    if op.type == "MatrixBandPart":
+        return own == Positions((op.inputs[0].shape.rank or 0) - 2)
     if op.type != "Cumsum" or op.inputs[0].op.type != "Fill" or op.get_attr("reverse"):
         return False
     axis, rank = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.rank

@@ -88,8 +88,9 @@ def test_copies_are_few_where_the_arithmetic_could_hide_little():
 
 
 def long_sequences():
-    x = inputs = keras.Input((2048, 64))
-    x += layers.MultiHeadAttention(2, 32, dropout=0.1)(x, x, use_causal_mask=True)
+    x = inputs = keras.Input((2047, 64))
+    x += layers.MultiHeadAttention(4, 16, dropout=0.1)(x, x, use_causal_mask=True)
+    x += layers.MultiHeadAttention(4, 16)(x, x, use_causal_mask=True)
     return keras.Model(inputs, layers.Dense(1)(layers.Dense(16384, "relu")(x)))
 
 
@@ -100,7 +101,8 @@ def test_chunks_of_a_sequence_neither_hold_the_host_up_nor_add_up(xla):
     batch = ones(model, rows=2)
     calls = late_step(model, batch)
     assert not of_kind(calls, "module", "error")
-    assert all("dropout/Cast" in op for op in round_trips(calls))  # Keras reads its seed so too.
+    # Without XLA, TensorFlow works on int32 in the host's memory: Keras's seed, and its mask.
+    assert not [op for op in round_trips(calls) if "dropout/Cast" not in op and "Cumsum" not in op]
     assert not [
         call.op for call in of_kind(calls, "sync") if call.op and "edge_name=copy" not in call.op
     ]

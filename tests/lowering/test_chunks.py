@@ -97,7 +97,7 @@ def test_attention_runs_in_chunks_and_draws_one_devices_numbers(dropout, xla, ch
     assert_trains_alike(attending(dropout=dropout), xla=xla)
     attentions = [types for types in chunked if "Softmax" in types]
     assert len(attentions) >= 2 and len(chunked) == 1.5 * len(attentions)
-    assert all("Cumsum" in types for types in attentions)  # The causal mask is in chunks too.
+    assert all(types & {"Cumsum", "MatrixBandPart"} for types in attentions)  # the causal mask
     assert all(any("Random" in kind for kind in types) == bool(dropout) for types in attentions)
 
 

@@ -59,6 +59,8 @@ APART = [
     lambda x, given: x * tf.cast(lengths(x)[1], x.dtype) / 30,
     lambda x, given: x + tf.random.stateless_uniform(tf.shape(x), [1, 2]),
     lambda x, given: x + tf.random.stateless_normal(tf.shape(x), [1, 2]),
+    lambda x, given: x * tf.linalg.band_part(tf.ones_like(x), 9, 20),
+    lambda x, given: x + tf.cast(tf.cumsum(tf.fill(tf.shape(x), 2), 1, True), x.dtype) / 64,
     lambda x, given: tf.stop_gradient(x) + tf.tanh(x),
 ]
 # These mix the positions or the rows, or hide the positions behind the rows.
@@ -134,5 +136,4 @@ def test_the_result_is_one_devices(seed, chunked):
     plain, parallel = pair(build, 2, recompute=True, batch_size=5)
     assert_close(results(plain), results(parallel), 1e-4)
     layer = plain.layers[1]
-    print("CHUNKED", bool(chunked))
     assert chunked or not layer.end or max(layer.steps) >= len(APART)
