@@ -12,7 +12,6 @@ from replicate.estimates.lifetimes import Launch, Purpose, Result
 from replicate.ir.actions import Action, Primitive, Repack, Slot, SlotKind
 from replicate.ir.graph import Site, Subgraph, Transfer, Update, Way
 from replicate.ir.parameters import item_size
-from replicate.lowering.chunk_loop import ChunkLoop
 from replicate.lowering.concrete_shapes import ConcreteShapes
 from replicate.lowering.program import Program
 from replicate.plan import cost
@@ -25,7 +24,7 @@ _VIEWS = frozenset(
 )
 _RESHUFFLES = frozenset("BroadcastTo Cast ConcatV2 Pad StridedSlice Transpose".split())
 _OF_CUDNN = ("Conv", "CudnnRNN", "DepthwiseConv")
-_CHUNKS_HELD = 3  # A loop holds about so many of its widest tensor's, and one more going back.
+_CHUNKS_HELD = 3  # A loop holds about so many chunks of its widest tensor.
 _ALIGNMENT = 64  # bytes. A part of a tensor shares its memory only if it begins at a multiple.
 _TEMPORARIES = 2  # An update without XLA holds about so many times a weight's size.
 
@@ -181,21 +180,28 @@ class Footprint:
                 # XLA gives cuDNN its float32 images with the channels first, in a copy.
                 size = max(self._bytes(t.name, action.part) for t in (*op.inputs, *op.outputs))
                 results.append(Result((action, op.name), size, results[0].purpose, grows=True))
-            if loop := self._program.chunk_loops.get(op.name):
-                results = list(self._of_loop(action, loop, op, results))
+            if op.name in self._program.chunk_loops:
+                results = list(self._of_loop(action, op, results, compiled))
             yield Launch(action.device, reads, results, _may_overwrite(op))
 
     def _of_loop(
-        self, action: Action, loop: ChunkLoop, op: tf.Operation, results: list[Result]
+        self, action: Action, op: tf.Operation, results: list[Result], compiled: bool
     ) -> Iterator[Result]:
         """Yield its results, which are held twice as they are put together, and its chunks."""
+        loop = self._program.chunk_loops[op.name]
         for tensor, result in zip(op.outputs, results, strict=True):
             shaped = loop.shaped.get(tensor.name, tensor)
             size = self._bytes(shaped.name, action.part) // shaped.dtype.size * tensor.dtype.size
             yield (own := result._replace(size=size, grows=self._grows(shaped.name)))
             yield own._replace(key=(result.key, "parts"))
-        chunk = min(self._program.chunk_limits.chunk, self._bytes(loop.widest.name, action.part))
-        yield Result((action, op.name), (_CHUNKS_HELD + loop.order) * chunk, results[0].purpose)
+        widest, held = self._bytes(loop.widest.name, action.part), _CHUNKS_HELD
+        if loop.order and not compiled:
+            # The gradient keeps about every second wide result, since nothing is fused.
+            made = (each.outputs[0] for each in loop.stands_for if each.type not in _VIEWS)
+            floats = (tensor for tensor in made if tensor.dtype.is_floating)
+            held += sum(self._bytes(t.name, action.part) for t in floats) // (2 * widest or 1)
+        size = held * min(self._program.chunk_limits.chunk, widest)
+        yield Result((action, op.name), size, results[0].purpose)
 
 
 def _may_overwrite(op: tf.Operation) -> bool:

@@ -196,7 +196,7 @@ def _counted(op: tf.Operation, inputs: list[tf.Tensor], chunk: Chunk) -> tf.Tens
         return tf_graphs.remade(op, inputs).outputs[0] + part * tf.cast(chunk.start, part.dtype)
     below, above = (tf.cast(count, tf.int64) for count in inputs[1:])
     *_, rows, columns = lengths_of(part)
-    own = tf.cast(tf.range(chunk.start, chunk.start + rows), tf.int64)[:, None]
+    own = tf.cast(tf.range(rows) + chunk.start, tf.int64)[:, None]
     every = tf.cast(tf.range(columns), tf.int64)
     is_inside = ((below < 0) | (every >= own - below)) & ((above < 0) | (every <= own + above))
     return tf.where(is_inside, part, tf.zeros((), part.dtype))

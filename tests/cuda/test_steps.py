@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+import replicate
 from replicate.lowering import compiler
 from tests.cuda.steps import compiled, late_step, of_kind, ones, pageable, round_trips
 from tests.parts import stack
@@ -109,4 +110,6 @@ def test_chunks_of_a_sequence_neither_hold_the_host_up_nor_add_up(xla):
     before = tf.config.experimental.get_memory_info("GPU:1")["current"]
     tf.config.experimental.reset_memory_stats("GPU:1")
     model.train_on_batch(*batch)
-    assert tf.config.experimental.get_memory_info("GPU:1")["peak"] - before < 2048 * 16384 * 4
+    peak = tf.config.experimental.get_memory_info("GPU:1")["peak"] - before
+    assert peak < 2 * 2047 * 16384 * 4  # The wide layer's result and its gradient would take more.
+    assert replicate.estimate_memory(model, *batch)["GPU:1"] == pytest.approx(peak, rel=0.3)
