@@ -231,12 +231,12 @@ class _Finder:
         Return False if the region cannot be run after all.
         """
         members = region.members
-        pairs = (
-            pair
-            for op, own in members.items()
-            for pair in zip(op.outputs, own.outputs, strict=True)
-        )
-        certain = {self._length(tensor, own) for tensor, own in pairs if own}
+        certain = {
+            self._length(tensor, own)
+            for op, step in members.items()
+            for tensor, own in zip(op.outputs, step.outputs, strict=True)
+            if own
+        }
         pending = [-self.turns[op] for op in members]
         heapq.heapify(pending)
         while pending:
@@ -249,11 +249,10 @@ class _Finder:
                     if own != Positions(own.axis):
                         return False
                     region.stretched.add((op, i))
-                elif self._work.elements(tensor) > narrow and (
-                    step := self._maker(tensor, own, region)
-                ):
-                    members[tensor.op] = step
-                    heapq.heappush(pending, -self.turns[tensor.op])
+                elif self._work.elements(tensor) > narrow:
+                    if step := self._maker(tensor, own, region):
+                        members[tensor.op] = step
+                        heapq.heappush(pending, -self.turns[tensor.op])
         region.members = {op: members[op] for op in self._in_order(members)}
         region.sources = {op: [tensor.name for tensor in op.inputs] for op in members}
         made = [tensor for op in region.members for tensor in op.outputs if tensor.consumers()]
@@ -270,9 +269,8 @@ class _Finder:
             if reader not in region.members:
                 return None
             for i in (i for i, given in enumerate(reader.inputs) if given is tensor):
-                if not own.lie_as(region.members[reader].inputs.get(i)) or not self._stays(
-                    reader, i
-                ):
+                is_alike = own.lie_as(region.members[reader].inputs.get(i))
+                if not is_alike or not self._stays(reader, i):
                     return None
         is_kept = tensor.name in self._kept
         return None if is_kept else positions.backward(tensor.op, self._sharding, own)

@@ -85,7 +85,10 @@ def _axes(op: tf.Operation, sharding: Sharding) -> Axes | None:
     strategy = sharding.strategies[op.name]
     if strategy.site not in (Site.SLICES, None) or tf_graphs.is_stateful(op):
         return None
-    if tf_gradients.is_overridden(op) or not all(map(_can_be_joined, op.outputs, strategy.outputs)):
+    if tf_gradients.is_overridden(op) or not all(map(_is_plain, (*op.inputs, *op.outputs))):
+        return None
+    # The gradient of an extreme over the batch reads the whole operand.
+    if any(spec.placement in (Partial("Max"), Partial("Min")) for spec in strategy.outputs):
         return None
     if ops.is_draw(op):  # Only these let a part be drawn alone.
         is_in_order = op.type in (draws.UNIFORM, draws.BITS)
@@ -113,10 +116,8 @@ def _tells_lengths(
     )
 
 
-def _can_be_joined(tensor: tf.Tensor, spec: ShardingSpec) -> bool:
-    """An extreme over the batch is left out, as its gradient reads the whole operand."""
-    is_extreme = spec.placement in (Partial("Max"), Partial("Min"))
-    return spec.shape is not None and tensor.dtype not in (tf.variant, tf.string) and not is_extreme
+def _is_plain(tensor: tf.Tensor) -> bool:
+    return tensor.shape.rank is not None and tensor.dtype not in (tf.variant, tf.string)
 
 
 def _along(

@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from replicate.driver.engine import Engine
 from replicate.driver.target import Target
 from replicate.emit.process_group import ALONE, ProcessGroup
@@ -86,20 +88,18 @@ class Search:
 
     def _with_any_shares(self, start: Target) -> Iterator[Target]:
         yield from self._with_any_count(start)
-        found, rows = self.verdict(start).estimate, self.work.rows or 1
-        if (
-            start.auto_shares
-            and not self.group.anywhere("a trial of settings", not found)
-            and found
-        ):
-            count, replicas = start.layout.micro_batches, start.layout.replicas
-            held = (sum(found.slices.held[i * count :][:count]) for i in range(len(replicas)))
-            most = [
-                n * found.growth(self.limit, own) for n, own in zip(held, replicas, strict=False)
-            ]
-            is_fixed = keeps_slices(self.engine) or start.process_group.sharded
-            if other := shares.by_memory(start, rows, most, self.group, is_fixed):
-                yield from self._with_any_count(other)
+        if start.auto_shares and (other := self._by_memory(start)):
+            yield from self._with_any_count(other)
+
+    def _by_memory(self, start: Target) -> Target | None:
+        found = self.verdict(start).estimate
+        if self.group.anywhere("a trial of settings", not found) or not found:
+            return None
+        held = np.reshape(found.slices.held, (len(start.layout.replicas), -1)).sum(1)
+        pairs = zip(held.tolist(), start.layout.replicas, strict=True)
+        most = [rows * found.growth(self.limit, own) for rows, own in pairs]
+        is_fixed = keeps_slices(self.engine) or start.process_group.sharded
+        return shares.by_memory(start, self.work.rows or 1, most, self.group, is_fixed)
 
     def _with_any_count(self, target: Target) -> Iterator[Target]:
         """Each count is the least that could do, so the first that fits is the fewest."""
