@@ -76,7 +76,7 @@ def profile(
     with out_of_memory.explained(engine, lambda: work), contextlib.ExitStack() as stack:
         stack.enter_context(step_state.keeping_attributes(parallel.template))
         if engine.target.has_choices:
-            parallel._tuned_step("train").step_for([batch], spec)
+            parallel._tuned_step("train").plan(batch, spec)
             parallel.train_function = None  # It may have been traced under other settings.
         step = functools.partial(parallel._new_step, "train")
         gpus = [gpu for gpu in tf_devices.memory_limits() if gpu in engine.target.layout.devices]

@@ -155,11 +155,11 @@ class ParallelTrainer(TemplateProxy):
             return loops.step_on(engine.host, self._new_keras_function(kind))
 
         def work() -> paper.Workload | None:
-            return driven.drive.specs and steps.workload(f"{kind}_step", driven.drive.specs)
+            specs = ((tuned and tuned.step) or driven).drive.specs
+            return specs and steps.workload(f"{kind}_step", specs)
 
         @functools.wraps(function, updated=())
         def step(data: Any) -> Any:
-            nonlocal driven
             if not tf.executing_eagerly():  # that graph may assign weights, unseen from Python
                 return untraced()(data)
             if (self.steps_per_execution == 1) != one_by_one:  # its graph counts on that
@@ -169,9 +169,7 @@ class ParallelTrainer(TemplateProxy):
                     takes = tuned or isinstance(data, lookahead.Watched)
                     if takes and kind != "predict":  # That is given a list.
                         data = lookahead.Taken(data, self.steps_per_execution)
-                    if tuned:
-                        driven = tuned.step_for(data, getattr(data, "element_spec", None))
-                    return driven(data)
+                    return (tuned or driven)(data)
             finally:
                 waiting.end()
 

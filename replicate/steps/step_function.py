@@ -137,6 +137,7 @@ class StepFunction:
     def _unoptimised(self, specs: Nest, rows: int | None) -> Callable[[Nest], Nest]:
         """Trace the step with the rows left open, as Keras does for a second size of batch."""
         drive = Drive(self.drive.name, self.drive.user, short_rows=rows, setting=self.drive.setting)
+        drive.before_run = lambda graph: self.drive.before_run(graph)  # That may be overridden.
         host = self._engine.host
         traced = tf.function(lambda data: self._steps.run(drive.name, data), autograph=False)
         with self._runner.driving(drive), tf_functions.without_grappler(), tf.device(host):

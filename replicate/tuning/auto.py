@@ -1,7 +1,7 @@
 """Keep a step's settings fit for its batches, where the user has left them to "auto".
 
-The first training step chooses. After that, each batch that is larger than all before it is tried
-first, and the settings only ever become more frugal.
+The first training step chooses. After that, each batch that is larger than all before it is planned
+for, and its step can be undone. The settings only ever become more frugal.
 """
 
 import dataclasses
@@ -75,7 +75,7 @@ class Tuner:
 
 
 class TunedStep:
-    """This gives, for each batch, a step that will fit."""
+    """This stands in for a step function, and runs each batch under settings that fit it."""
 
     def __init__(
         self,
@@ -103,15 +103,23 @@ class TunedStep:
         self._tried: list[Shapes] = []
         self._estimated: tuple[Shapes, float] | None = None  # with the fullness
 
-    def step_for(self, batches: Sequence[Nest], spec: Nest) -> StepFunction:
+    @property
+    def step(self) -> StepFunction | None:
+        return self._chosen.step if self._chosen else None
+
+    def __call__(self, batches: Sequence[Nest]) -> Nest:
         with self._lock:
-            for batch in batches:
-                shapes = _shapes_of(batch)
-                self._note_loop(shapes)
-                if not self._has_room_for(shapes):
-                    self._prepare(batch, spec, shapes)
-            assert self._chosen
-            return self._chosen.step
+            shapes = list(map(_shapes_of, batches))
+            self._note_loop(shapes[0])
+            new = [i for i, own in enumerate(shapes) if not self._has_room_for(own)]
+            if new or not (step := self.step):
+                largest = max(new, key=lambda i: sum(map(math.prod, shapes[i])))
+                results = self.plan(
+                    batches[largest], getattr(batches, "element_spec", None), batches
+                )
+                self._tried += [shapes[i] for i in new]
+                return results
+        return step(batches)
 
     def _is_frugal(self, target: Target) -> bool:
         asked = self._engine.asked
@@ -135,39 +143,52 @@ class TunedStep:
         self._lengths_vary |= not has_first_lengths
         return any(_growth(old, shapes) == 1 for old in [first] * has_first_lengths + others)
 
-    def _prepare(self, batch: Nest, spec: Nest, shapes: Shapes) -> None:
-        engine, group, before = self._engine, self._engine.process_group, self._chosen
+    def plan(self, batch: Nest, spec: Nest, data: Sequence[Nest] = ()) -> Nest:
+        """Choose settings for that batch. Then take the step on `data`, if there is any."""
+        engine, before, results = self._engine, self._chosen, None
+        search, start = self._search(batch, spec), before.target if before else self._start()
+        choice, chosen = Choice(search, self._take_up), before
+        try:
+            with out_of_memory.explained(engine, lambda: search.work):
+                if self._must_choose:
+                    trial = Trial(self._model, batch, spec, engine.process_group)
+                    chosen = self._chosen = choice.quickest(start, trial)
+                    self._tuner.use(chosen.target)
+                if data:
+                    settings = self._from(chosen.target if chosen else start, search, batch)
+                    taken, results = choice.run(settings, data)
+                    chosen = chosen if chosen and chosen.step is taken.step else taken
+        except BaseException as error:
+            if isinstance(error, OutOfMemory) and search.has_failures:
+                tf_graphs.append_to_error(error, f'"auto" has tried others, but {choice.shortage}.')
+            self._start_afresh()  # The engine may be left under a setting that was only tried.
+            raise
+        if chosen:
+            self._settle(chosen, before, search, _shapes_of(batch))
+        return results
+
+    def _search(self, batch: Nest, spec: Nest) -> Search:
         work = self._steps.workload(self._name, batch)
         if not keras_loops.TAKES_BATCHES_IN_PYTHON or self._model.steps_per_execution > 1:
             # Keras then traces the step for the dataset's spec, and not for the batch.
             self._lengths_vary |= paper.Workload(self._name, spec).has_open_length
         if self._lengths_vary:  # No step could use a trace of these lengths, so none is kept.
             work = dataclasses.replace(work, captures={})
-        search = Search(engine, work, group, self._lengths_vary, self._limit)
-        choice = Choice(search, Trial(self._model, batch, spec, group), self._take_up)
-        start = before.target if before else self._start()
-        try:
-            with out_of_memory.explained(engine, lambda: work):
-                if self._must_choose:
-                    chosen = choice.quickest(start)
-                else:
-                    chosen = choice.first_that_fits(self._from(start, search, shapes))
-        except OutOfMemory as error:
-            if group.count == 1 and (start.auto or start.auto_micro_batches):
-                tf_graphs.append_to_error(
-                    error, f'"auto" has tried other settings, but {choice.shortage}.'
-                )
-            self._start_afresh()
-            raise
-        if self._trains:
-            self._tuner.use(chosen.target)
-            self._tuner.chosen_for = self._tuner.what_is_trained()
+        engine = self._engine
+        return Search(engine, work, engine.process_group, self._lengths_vary, self._limit)
+
+    def _settle(
+        self, chosen: Chosen, before: Chosen | None, search: Search, shapes: Shapes
+    ) -> None:
         waiting.end()
-        if self._must_choose or chosen.target != start:
-            self._announce(chosen, search, is_first=before is None or self._must_choose)
-        is_kept = before is not None and chosen.step is before.step
+        if self._trains:
+            self._tuner.chosen_for = self._tuner.what_is_trained()
+        is_news = before.target != chosen.target if before else self._is_frugal(chosen.target)
+        if self._must_choose or is_news:
+            self._announce(chosen, search, is_first=before is None)
+        if not before or chosen.step is not before.step:
+            self._tried = []
         self._chosen, self._must_choose, self._limit = chosen, False, search.limit
-        self._tried = [*self._tried, shapes] if is_kept else [shapes]
         if (fullness := search.known_fullness(chosen.target)) is not None:
             self._estimated = shapes, fullness
 
@@ -178,14 +199,14 @@ class TunedStep:
         laxest, now = self._tuner.laxest(), self._engine.target
         return dataclasses.replace(_divided_as(laxest, now), auto_shares=False)
 
-    def _from(self, start: Target, search: Search, shapes: Shapes) -> Iterator[Target]:
+    def _from(self, start: Target, search: Search, batch: Nest) -> Iterator[Target]:
         """Yield the settings to try. The present ones need no estimate if they are likely to do."""
         if self._estimated:  # Attention grows as the square of a length.
             old, fullness = self._estimated
-            is_likely = fullness * _growth(old, shapes) ** 2 <= self._limit
+            is_likely = fullness * _growth(old, _shapes_of(batch)) ** 2 <= self._limit
         else:
             is_likely = not self._trains and self._engine.process_group.count == 1
-        if is_likely:
+        if is_likely or self._must_choose:
             yield start
         places = places_for(start) if self._trains else [start.weights_device]
         for place in itertools.dropwhile(start.weights_device.__ne__, places):

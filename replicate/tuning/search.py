@@ -57,6 +57,10 @@ class Search:
         if 0 < (fullness := self.verdict(target).fullness) <= self.limit:
             self.limit = _AFTER_A_FAILURE * fullness
 
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failed)
+
     def leanest(self) -> Target | None:
         """Return the setting that needs the least memory, if it needs less than any that failed."""
         least = min(self._verdicts, key=lambda target: self._verdicts[target].fullness)

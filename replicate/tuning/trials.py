@@ -1,9 +1,8 @@
-"""Try steps on one batch, and then put everything back."""
+"""Time steps on one batch, or attempt one that may fail, and put back what they have changed."""
 
-import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
@@ -33,20 +32,8 @@ class Trial(SavedState):
         self._seen: set[tf.Graph] = set()
         self.refuses_effects = False
 
-    def run(self, step: StepFunction) -> None:
-        """Take the step once, which shows whether it fits."""
-        with self._repeating(step) as again:
-            again()
-
     def seconds(self, step: StepFunction, warmed_up: Callable[[], object] = lambda: None) -> float:
         """Return the time of the step, once it is compiled, as `fit` would run it."""
-        with self._repeating(step) as again:
-            again()
-            warmed_up()
-            return quickest(again, self._group) / self._model.steps_per_execution
-
-    @contextlib.contextmanager
-    def _repeating(self, step: StepFunction) -> Iterator[Callable[[], object]]:
         if not step.is_keras_graph:  # What it runs may never be shown to `_before_run`.
             if self.refuses_effects:
                 raise CannotUndo("its step function is its own")
@@ -56,7 +43,9 @@ class Trial(SavedState):
             overridden(step.drive, before_run=self._before_run),
             lookahead.in_loop(lookahead.Loop(self._model)),
         ):
-            yield lambda: step([self._batch] if step.drive.name == "predict_step" else batches)
+            step(batches)
+            warmed_up()
+            return quickest(lambda: step(batches), self._group) / self._model.steps_per_execution
 
     def _before_run(self, graph: tf.Graph) -> None:
         if graph not in self._seen:
@@ -65,6 +54,24 @@ class Trial(SavedState):
                 raise CannotUndo(f"its {min(effects)} op cannot be undone")
             self.add(graph)
             self._seen.add(graph)
+
+
+class Attempt(SavedState):
+    """This takes a step for real, and puts back what that has changed only if it fails."""
+
+    can_be_repeated = True  # No graph that it has run has an effect other than on variables.
+
+    def run(self, step: StepFunction, data: Nest) -> Nest:
+        try:
+            with overridden(step.drive, before_run=self._before_run):
+                return step(data)
+        except tf.errors.OpError:
+            self.restore()
+            raise
+
+    def _before_run(self, graph: tf.Graph) -> None:
+        self.can_be_repeated &= ops.LASTING.isdisjoint(tf_functions.op_types_in(graph))
+        self.add(graph)
 
 
 def quickest(run: Callable[[], object], group: ProcessGroup, seconds: float = 0.5) -> float:

@@ -9,6 +9,7 @@ from keras import layers, ops
 import replicate
 from replicate._compat import tf_devices
 from replicate.tuning import trials
+from tests import fakegpu
 from tests.parts import floats, ints, stack
 from tests.rig import (
     DEVICES,
@@ -67,6 +68,16 @@ def test_it_takes_the_fewest_parts_that_fit_and_changes_no_result(capsys):
 def test_a_batch_that_fits_is_taken_whole(capsys):
     trained(parallelize(wide, 2, micro_batches="auto"), X[:8], Y[:8])
     assert pins(capsys) == [{"micro_batches": 1}]
+
+
+@needs_emulation
+def test_a_larger_batch_that_fits_is_computed_once():
+    parallel = parallelize(wide, 2, micro_batches="auto")
+    trained(parallel, X[:8], Y[:8])
+    first, second = (
+        fakegpu.watch(lambda: parallel.train_on_batch(X[:32], Y[:32]))[1] for _ in "12"
+    )
+    assert first["GPU:1", "matmuls"] == second["GPU:1", "matmuls"] > 0
 
 
 def test_a_count_that_was_given_stays(capsys):
@@ -148,7 +159,7 @@ def test_ragged_batches_and_a_step_function_of_its_own_are_not_harmed(capsys):
         return OwnFunction([keras.Input((None, 6), ragged=True), Pooled(), layers.Dense(1)])
 
     calls, x = [], tf.RaggedTensor.from_row_lengths(X[:36], range(1, 9))
-    assert_close(*(trained(m, x, Y[:8], 4) for m in pair(build, 2, micro_batches="auto")))
+    assert_close(*(trained(m, x, Y[:8], 4) for m in pair(build, 2, weights_device="auto")))
     assert len(calls) == 4 and "its step function is its own" in capsys.readouterr().out
 
 
