@@ -49,7 +49,6 @@ STREAMED = {"micro_batches": 4, "recompute": True}
 ON_PAPER = [
     ("Llama", "float16", STAGED),
     ("Llama", "int8", STAGED),
-    ("Llama", "float16", STREAMED),
     ("Gemma", "float16", STREAMED),
 ]
 

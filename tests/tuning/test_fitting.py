@@ -8,6 +8,7 @@ from keras import layers, ops
 
 import replicate
 from replicate._compat import tf_devices
+from replicate.steps.step_function import StepFunction
 from replicate.tuning import trials
 from tests import fakegpu
 from tests.parts import floats, ints, stack
@@ -224,6 +225,21 @@ def test_the_summary_says_whether_the_batch_fits_and_which_would():
     assert "The batch does not fit." in text
     assert "The batch fits." in summary(largest) and "not fit" in summary(largest + 4)
     assert "micro-batches\n" in chosen and "The batch fits." in chosen
+
+
+def test_a_step_that_runs_out_after_its_update_is_undone_and_taken_again(monkeypatch, capsys):
+    usual, failures = StepFunction.__call__, [tf.errors.ResourceExhaustedError(None, None, "OOM")]
+
+    def late_failure(step, data):
+        results = usual(step, data)
+        if failures:
+            raise failures.pop()
+        return results
+
+    monkeypatch.setattr(StepFunction, "__call__", late_failure)
+    models = pair(wide, 2, micro_batches="auto")
+    assert_close(*(trained(model, X[:128], Y[:128], 64) for model in models))
+    assert not failures and pins(capsys) != [{"micro_batches": 1}]
 
 
 FULL_GPUS = """
