@@ -53,7 +53,8 @@ build/%/.installed: tests/%.txt $(INSTALLED)
 	@# The variable lets pyenv's shims find that version.
 	PYENV_VERSION=$(ENV_PYTHON) $(BIN)/uv venv --quiet --allow-existing \
 		--python $(or $(ENV_PYTHON),$(BIN)/python) $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[$(ENV_EXTRAS)]" -c $<
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) \
+		--editable ".[$(ENV_EXTRAS)]" -c $<
 	@touch $@
 
 build/keras-%: $(INSTALLED)
