@@ -66,6 +66,7 @@ def _build():
         library.parent.mkdir(exist_ok=True)
         draft = library.with_suffix(f".{os.getpid()}")
         flags = "-std=c++17 -O1 -w -fPIC -shared -DNDEBUG -DEIGEN_MAX_ALIGN_BYTES=64".split()
+        flags.append("-DSTRIP_LOG")  # TensorFlow 2.20 lacks a function that its headers log with.
         links = f"-L{home}", "-l:libtensorflow_framework.so.2", "-l:libtensorflow_cc.so.2"
         _run("g++", *flags, f"-I{home}/include", SOURCE, *links, "-o", draft)
         _gpus_seen(**{PLUGIN: str(draft)})  # fails if TensorFlow cannot load it

@@ -13,6 +13,7 @@ from tests.rig import (
     DEVICES,
     assert_close,
     needs_emulation,
+    needs_gpus,
     our_warnings,
     pair,
     parallelize,
@@ -380,6 +381,7 @@ def test_a_file_of_adapters_keeps_the_biases_that_were_trained_with_them(tmp_pat
     assert_close(trained.get_weights(), fresh.get_weights(), 0)
 
 
+@needs_gpus
 def test_a_reloaded_model_generates_with_no_notice_about_its_tokenizer(tmp_path):
     causal_with_a_tokenizer().save(tmp_path / "model.keras")
     plain = keras.saving.load_model(tmp_path / "model.keras")
@@ -395,6 +397,7 @@ LONG = {"vocabulary_size": 128, "num_layers": 1, "hidden_dim": 8, "intermediate_
 GROUPED = {"num_query_heads": 2, "num_key_value_heads": 1}
 
 
+@needs_gpus
 @pytest.mark.parametrize(
     "build",
     [
