@@ -1,5 +1,7 @@
 """What a training step asks of CUDA."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -103,7 +105,7 @@ def test_chunks_of_a_sequence_neither_hold_the_host_up_nor_add_up(xla):
     calls = late_step(model, batch)
     assert not of_kind(calls, "module", "error")
     # Without XLA, TensorFlow works on int32 in the host's memory: Keras's seed, and its mask.
-    assert not [op for op in round_trips(calls) if "dropout/Cast" not in op and "Cumsum" not in op]
+    assert not [op for op in round_trips(calls) if not re.search(r"dropout\w*/Cast|Cumsum", op)]
     assert not [
         call.op for call in of_kind(calls, "sync") if call.op and "edge_name=copy" not in call.op
     ]
