@@ -59,14 +59,15 @@ def _run(*command, **environment):
 
 def _build():
     home = importlib.util.find_spec("tensorflow").submodule_search_locations[0]
-    key = hashlib.sha1(SOURCE.read_bytes() + importlib.metadata.version("tensorflow").encode())
+    flags = "-std=c++17 -O1 -w -fPIC -shared -DNDEBUG -DEIGEN_MAX_ALIGN_BYTES=64".split()
+    flags.append("-DSTRIP_LOG")  # TensorFlow 2.20 lacks a function that its headers log with.
+    settings = " ".join([importlib.metadata.version("tensorflow"), *flags])
+    key = hashlib.sha1(SOURCE.read_bytes() + settings.encode())
     library = SOURCE.parents[2] / "build" / f"fakegpu-{key.hexdigest()[:12]}.so"
     if not library.exists():
         print("Building the emulated GPUs. This takes a minute, once.", file=sys.stderr)
         library.parent.mkdir(exist_ok=True)
         draft = library.with_suffix(f".{os.getpid()}")
-        flags = "-std=c++17 -O1 -w -fPIC -shared -DNDEBUG -DEIGEN_MAX_ALIGN_BYTES=64".split()
-        flags.append("-DSTRIP_LOG")  # TensorFlow 2.20 lacks a function that its headers log with.
         links = f"-L{home}", "-l:libtensorflow_framework.so.2", "-l:libtensorflow_cc.so.2"
         _run("g++", *flags, f"-I{home}/include", SOURCE, *links, "-o", draft)
         _gpus_seen(**{PLUGIN: str(draft)})  # fails if TensorFlow cannot load it
