@@ -17,6 +17,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 
 from benchmarks import peers
@@ -34,6 +35,8 @@ SLOWDOWN = 20  # for each GPU, so that a small host keeps up with the simulation
 _MOVED = 2**16  # A longer copy moves no data, as a GPU's own engine would do that.
 _PACK = 2**25  # bytes
 _THREADS = 32
+_WARM_UP, _TIMED = 2, 8  # steps
+_ATTEMPTS, _STOLEN = 8, 0.03
 
 
 @contextlib.contextmanager
@@ -74,6 +77,19 @@ def copies(action: Callable[[], object]) -> int:
     return sum(call.kind in ("h2d", "d2h", "peer", "nccl") for call in nullcuda.watch(action))
 
 
+def undisturbed(timing: Callable[[], float]) -> float:
+    """Time again while a hypervisor lends the cores to others, and keep the quietest attempt."""
+    attempts = []
+    for _ in range(_ATTEMPTS):
+        psutil.cpu_times_percent()  # The next call counts from here.
+        found = timing()
+        stolen = psutil.cpu_times_percent().steal / 100
+        if stolen <= _STOLEN:
+            return found
+        attempts.append((stolen, found))
+    return min(attempts)[1]
+
+
 def measure(name: str, entrant: str, gpus: int, only_start: bool) -> dict[str, float]:
     # A thread waits while its GPU's queue is full, so a small host's few would serialise the GPUs.
     tf.config.threading.set_inter_op_parallelism_threads(_THREADS)
@@ -91,14 +107,18 @@ def measure(name: str, entrant: str, gpus: int, only_start: bool) -> dict[str, f
         model.fit(data, steps_per_epoch=count + 1, shuffle=False, verbose=0, callbacks=[tick])
         return np.diff(ticks)
 
+    def step_ms(clock: Callable[[], float]) -> float:
+        count = _WARM_UP + _TIMED
+        return 1e3 * undisturbed(lambda: statistics.median(steps(count, clock)[_WARM_UP:]))
+
     found = {"start": steps(1, cpu_seconds)[0]}
     if not only_start:
-        found["host"] = 1e3 * statistics.median(steps(8, time.process_time)[2:])
+        found["host"] = step_ms(time.process_time)
         few, more = (copies(functools.partial(steps, count, time.time)) for count in (1, 3))
         found["copies"] = (more - few) // 2
         slowdown = SLOWDOWN * gpus
         nullcuda.configure(A100.slowed(slowdown), _MOVED)
-        found["step"] = 1e3 * statistics.median(steps(4, time.perf_counter)[1:]) / slowdown
+        found["step"] = step_ms(time.perf_counter) / slowdown
     return found
 
 
